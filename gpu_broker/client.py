@@ -1,0 +1,284 @@
+"""A small blocking client.
+
+with Client().lease("trainer", need_mib=8000) as lease:
+    while work_left() and not lease.recalled:
+        train_one_step()
+    free_the_weights()
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+from urllib.parse import quote
+
+import requests
+
+from .addresses import base_url, is_local, listen_url
+from .config_file import load_config
+from .config_file import token as token_from_environment
+from .errors import UserError
+from .line import Line, attend
+
+__all__ = ["BrokerError", "Client", "Lease", "Unreachable", "lease"]
+
+WHOLE_DEVICE_MIB = 1 << 40
+CONNECT_S = 0.5, 5.0  # on loopback, where Windows would take two seconds to refuse, and beyond it
+ASK_S = 10
+JOB_POLL_S = 0.5
+RENEW_S = 5.0
+RETRY_S = 0.25
+
+Json = dict[str, Any]
+OnWait = Callable[[Json | None], None]
+"""Called ten times a second during a wait, with the job as last seen. To cancel the wait, raise."""
+
+
+class BrokerError(UserError):
+    def __init__(self, message: str, status: int | None = None, code: str = "") -> None:
+        super().__init__(message)
+        self.status, self.code = status, code
+
+
+class Unreachable(BrokerError):
+    """No broker answered."""
+
+
+def new_id() -> str:
+    return secrets.token_hex(8)
+
+
+class Client:
+    """With no `url`: VRAM_BROKER_URL, else the config's listen address. With no `token`: VRAM_BROKER_TOKEN."""
+
+    def __init__(self, url: str | None = None, token: str | None = None) -> None:
+        given = url or os.environ.get("VRAM_BROKER_URL")
+        try:
+            self.url = base_url(given, 8747) if given else listen_url(load_config().listen)
+        except ValueError as error:
+            raise BrokerError(f"The broker's address (VRAM_BROKER_URL) is wrong: {error}.") from None
+        self.token = token or token_from_environment()
+        if self.token and not (self.token.isascii() and self.token.isprintable()):
+            raise BrokerError("VRAM_BROKER_TOKEN may hold only printable ASCII characters.")
+
+    def send(
+        self,
+        line: Line,
+        method: str,
+        path: str,
+        body: Mapping[str, Any] | None = None,
+        *,
+        timeout_s: float | None = ASK_S,
+        headers: Mapping[str, str] | None = None,
+        stream: bool = False,
+    ) -> requests.Response:
+        """Send a request and return the reply, whatever its status."""
+        credentials = {"Authorization": f"Bearer {self.token}"} if self.token else {}
+        try:
+            return line.request(
+                method,
+                self.url + path,
+                json=body,
+                headers={**(headers or {}), **credentials},
+                timeout=(CONNECT_S[not is_local(self.url)], timeout_s),
+                stream=stream,
+                allow_redirects=False,
+            )
+        except requests.RequestException:
+            raise Unreachable(f'No broker answers at {self.url}. Start one with "vram-broker serve".') from None
+
+    def call(
+        self,
+        method: str,
+        path: str,
+        body: Mapping[str, Any] | None = None,
+        *,
+        timeout_s: float = ASK_S,
+        line: Line | None = None,
+    ) -> Json:
+        """Call the API and return its JSON, or raise its error."""
+        with contextlib.nullcontext(line) if line else Line() as used:
+            reply = self.send(used, method, path, body, timeout_s=timeout_s)
+        try:
+            answer = {} if reply.status_code in (202, 204) else dict(reply.json())
+            if reply.ok:
+                return answer
+            raise BrokerError(answer["error"]["message"], reply.status_code, answer["error"]["code"])
+        except (ValueError, LookupError, TypeError):
+            raise Unreachable(
+                f"Something other than a broker answers at {self.url} (status {reply.status_code}). "
+                "Choose another port with listen in the config.",
+                reply.status_code,
+            ) from None
+
+    def watcher(self, job_id: str | None, on_wait: OnWait | None) -> Callable[[], None] | None:
+        """Return a tick for `attend` that keeps `on_wait` told about a job."""
+        if on_wait is None:
+            return None
+        job: Json | None = None
+        asked = time.monotonic() - JOB_POLL_S
+
+        def tick() -> None:
+            nonlocal job, asked
+            if job_id and time.monotonic() - asked >= JOB_POLL_S and (job is None or job["state"] == "queued"):
+                with contextlib.suppress(BrokerError):
+                    job = attend(lambda line: self.call("GET", f"/v1/jobs/{job_id}", line=line), lambda: on_wait(job))
+                asked = time.monotonic()
+            on_wait(job)
+
+        return tick
+
+    def wait_for(self, path: str, body: Mapping[str, Any], on_wait: OnWait | None) -> Json:
+        """POST a request that blocks for up to its wait_s."""
+        fields, timeout_s = {k: v for k, v in body.items() if v is not None}, body["wait_s"] + ASK_S
+        return attend(
+            lambda line: self.call("POST", path, fields, timeout_s=timeout_s, line=line),
+            self.watcher(body.get("id"), on_wait),
+        )
+
+    def acquire(
+        self,
+        client: str,
+        *,
+        device: str | None = None,
+        need_mib: int | None = None,
+        priority: int = 10,
+        ttl_s: float = 15,
+        wait_s: float = 300,
+        estimate_s: float | None = None,
+        beside: Lease | None = None,
+        on_wait: OnWait | None = None,
+        on_change: Callable[[], None] | None = None,
+    ) -> Lease:
+        """Block until the device is granted. `on_change` is called, on another thread, on a recall or a loss."""
+        body: Json = {"id": new_id(), "client": client, "device": device, "need_mib": need_mib, "priority": priority}
+        body |= {"ttl_s": ttl_s, "wait_s": wait_s, "estimate_s": estimate_s, "beside": beside and beside.id}
+        try:
+            return Lease(self, self.wait_for("/v1/leases", body, on_wait), need_mib, on_change)
+        except BaseException as error:
+            if not isinstance(error, BrokerError) or isinstance(error, Unreachable):
+                with contextlib.suppress(BrokerError):  # the grant may have crossed the hang-up
+                    self.call("DELETE", f"/v1/leases/{body['id']}", timeout_s=0.3)
+            raise
+
+    @contextlib.contextmanager
+    def lease(self, client: str = "python", **terms: Any) -> Iterator[Lease]:
+        """Hold a lease for the block, on the terms of `acquire`. Free your memory before the block ends."""
+        held = self.acquire(client, **terms)
+        try:
+            yield held
+        finally:
+            held.release()
+
+    def status(self) -> Json:
+        return self.call("GET", "/v1/status")
+
+    def models(self, line: Line | None = None) -> list[Json]:
+        """Return each server with the models that it can load."""
+        return list(self.call("GET", "/v1/models", timeout_s=60, line=line)["servers"])
+
+    def evict(self, device: str | None = None, *, wait_s: float = 300, on_wait: OnWait | None = None) -> list[Json]:
+        return list(self.wait_for("/v1/evict", {"device": device, "wait_s": wait_s}, on_wait)["evicted"])
+
+    def grant(self, name: str) -> None:
+        self.call("PUT", f"/v1/grants/{quote(name, safe='')}")
+
+    def revoke(self, name: str) -> None:
+        self.call("DELETE", f"/v1/grants/{quote(name, safe='')}")
+
+    def stop(self) -> None:
+        self.call("POST", "/v1/stop")
+
+    def events(self) -> Iterator[Json]:
+        """Yield the broker's events until it stops."""
+        with Line() as line, self.send(line, "GET", "/v1/events", timeout_s=60, stream=True) as reply:
+            if not reply.ok:
+                raise BrokerError(f"The broker refused its events with status {reply.status_code}.", reply.status_code)
+            with contextlib.suppress(requests.RequestException):
+                for row in reply.iter_lines(chunk_size=None):
+                    if row.startswith(b"data:"):
+                        yield json.loads(row[5:])
+
+
+def lease(client: str = "python", **terms: Any) -> contextlib.AbstractContextManager[Lease]:
+    """Hold a lease from the default broker."""
+    return Client().lease(client, **terms)
+
+
+class Lease:
+    """A granted lease, which a thread renews until it is released or lost."""
+
+    def __init__(self, client: Client, grant: Json, need_mib: int | None, on_change: Callable[[], None] | None) -> None:
+        self.id: str = grant["id"]
+        self.device: str = grant["device"]
+        self.free_mib: int | None = grant.get("free_mib")
+        self.evicted: list[Json] = grant.get("evicted", [])
+        self.warnings: list[str] = grant.get("warnings", [])
+        self.need_mib = need_mib
+        self.recalled = False
+        self.lost = False  # it expired, or the broker forgot it: acquire again before loading anything
+        self.unreachable = False
+        self._client, self._on_change = client, on_change or (lambda: None)
+        self._idle = self._released = False
+        self._changed = threading.Event()
+        self._line = Line()
+        threading.Thread(target=self._keep_renewing, name="vram-broker-renew", daemon=True).start()
+
+    def set_idle(self, idle: bool) -> None:
+        """Say whether the device could be given back at no cost just now."""
+        if idle != self._idle:
+            self._idle = idle
+            self._interrupt()
+
+    def grow(self, need_mib: int | None, *, wait_s: float = 300, on_wait: OnWait | None = None) -> list[Json]:
+        """Block until the lease covers `need_mib`, or the whole device for None, and return what that evicted."""
+        if self.need_mib is None or (need_mib is not None and need_mib <= self.need_mib):
+            return []
+        body = {"id": new_id(), "need_mib": need_mib or WHOLE_DEVICE_MIB, "wait_s": wait_s}
+        reply = self._client.wait_for(f"/v1/leases/{self.id}/renew", body, on_wait)
+        self.need_mib, self.warnings = need_mib, reply.get("warnings", [])
+        self.evicted += reply.get("evicted", [])
+        return list(reply.get("evicted", []))
+
+    def release(self, *, more_coming: bool = False) -> None:
+        """Give the device back. If the broker is away, the lease expires by itself once it returns."""
+        self._released = True
+        self._interrupt()
+        with contextlib.suppress(Unreachable):
+            self._client.call("DELETE", f"/v1/leases/{self.id}{'?more_coming=1' if more_coming else ''}")
+
+    def _interrupt(self) -> None:
+        self._changed.set()
+        self._line.hang_up()
+
+    def _keep_renewing(self) -> None:
+        while not self.lost:
+            self._changed.clear()
+            with Line() as self._line:
+                if self._released:
+                    return
+                before = self.recalled, self.lost, self.unreachable
+                answered_in_time = self._renew()
+            if (self.recalled, self.lost, self.unreachable) != before and not self._released:
+                self._on_change()
+            if not answered_in_time:
+                self._changed.wait(RETRY_S)
+
+    def _renew(self) -> bool:
+        """Keep one renewal open, and return whether it ran its full time."""
+        began, body = time.monotonic(), {"idle": self._idle, "wait_s": RENEW_S}
+        try:
+            path = f"/v1/leases/{self.id}/renew"
+            reply = self._client.call("POST", path, body, timeout_s=RENEW_S + ASK_S, line=self._line)
+            self.recalled, self.unreachable = bool(reply.get("recalled")), False
+        except Unreachable:
+            self.unreachable |= not self._changed.is_set()
+        except BrokerError as error:
+            self.lost = error.status == 404
+        return time.monotonic() - began >= RENEW_S / 2

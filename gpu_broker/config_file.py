@@ -1,0 +1,126 @@
+"""Finding and reading the config file, and saying what is wrong with it."""
+
+from __future__ import annotations
+
+import codecs
+import difflib
+import os
+import re
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+from pydantic import ValidationError
+
+from .config import APP, ComfyUIConfig, Config, LevelsConfig, ServerConfig, Table, WindowConfig
+from .errors import UserError
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+TABLES: dict[str, tuple[str, type[Table]]] = {
+    "": ("the top of the file", Config),
+    "comfyui": ("[comfyui]", ComfyUIConfig),
+    "levels": ("[levels]", LevelsConfig),
+    "servers": ("[servers.NAME]", ServerConfig),
+    "schedule": ("[[schedule]]", WindowConfig),
+}
+
+
+class ConfigError(UserError):
+    pass
+
+
+def _default_path() -> Path:
+    return platformdirs.user_config_path(APP, appauthor=False, roaming=True) / "config.toml"
+
+
+def config_path(given: str | None = None) -> Path:
+    chosen = given or os.environ.get("VRAM_BROKER_CONFIG")
+    return Path(chosen).expanduser().absolute() if chosen else _default_path()
+
+
+def token() -> str | None:
+    return os.environ.get("VRAM_BROKER_TOKEN", "").strip() or None
+
+
+def load_config(path: Path | None = None) -> Config:
+    """Read the config. Only the default file may be absent."""
+    path = path or config_path()
+    try:
+        data = path.read_bytes()
+    except FileNotFoundError:
+        if path == _default_path():
+            return Config()
+        raise ConfigError(f"{path} does not exist. Create it, or correct --config or VRAM_BROKER_CONFIG.") from None
+    except OSError as error:
+        raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
+    try:
+        text = data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path} is not UTF-8 text. Save it again with the encoding UTF-8.") from None
+    config = parse_config(text, str(path))
+    return config.model_copy(update={"state_dir": path.parent / config.state_dir})
+
+
+def parse_config(text: str, source: str = "config") -> Config:
+    text = re.sub(r"\r\n?", "\n", text)
+    try:
+        return Config.model_validate(tomllib.loads(text))
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"{source} is not valid TOML: {error}.{_syntax_hint(text, str(error))}") from None
+    except ValidationError as error:
+        problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        raise ConfigError(f"{source}: " + "\n".join(dict.fromkeys(map(_explain, problems)))) from None
+
+
+def _syntax_hint(text: str, error: str) -> str:
+    number = re.search(r"line (\d+)", error)
+    line = text.split("\n")[int(number[1]) - 1] if number else ""
+    if re.search(r'"[^"]*\\', line):
+        return " Put Windows paths in single quotes: 'C:\\Users\\me'."
+    if re.search("[\u201c\u201d\u2018\u2019\u00a0]", line):
+        return " That line has curly quotes or a non-breaking space. Type it again in a plain text editor."
+    return ' Text, times and addresses go in quotes: from = "6:00".' if re.search(r"=\s*[^\s\"'\[{]", line) else ""
+
+
+def _keys(table: type[Table]) -> list[str]:
+    return [field.alias or name for name, field in table.model_fields.items()]
+
+
+def _explain(problem: Mapping[str, Any]) -> str:
+    location = list(problem["loc"])
+    nested = len(location) > 1 and location[0] in TABLES
+    section = location.pop(0) if nested else ""
+    table = f"[{section}]" if section else ""
+    if section == "servers":
+        table = f"[servers.{location.pop(0)}]"
+    elif section == "schedule":
+        table = f"[[schedule]] number {location.pop(0) + 1}"
+    key = str(location[0]) if location else ""
+    if problem["type"] == "extra_forbidden":
+        return f'unknown key "{key}" in {table or TABLES[""][0]}. {_suggest(key, section, problem["input"])}'
+    if problem["type"] == "missing":
+        return f"{table} needs {key}."
+    message = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    if problem["type"] == "model_type":
+        message = f"it should be a table, like {TABLES.get(section or key, TABLES['servers'])[0]}"
+    elif key == "schedule" and not section:
+        message = "each window starts with [[schedule]], in double brackets"
+    place = f"{table} {key}".strip()
+    return f"{place}: {message}." if place else f"{message}."
+
+
+def _suggest(key: str, section: str, value: object) -> str:
+    if section == "servers" and isinstance(value, dict) and "kind" in value:
+        return 'A name with a dot goes in quotes: [servers."llama.cpp"].'
+    for other, (title, table) in TABLES.items():
+        if other != section and key in _keys(table):
+            return f"It belongs in {title}."
+    keys = _keys(TABLES[section][1])
+    close = difflib.get_close_matches(key.lower(), keys, 1, 0.5)
+    return f'Did you mean "{close[0]}"?' if close else f"The keys here are {', '.join(keys)}."

@@ -1,0 +1,1 @@
+"""The broker's decisions. Nothing here does I/O or reads a clock: `arbiter.Arbiter` is the way in."""

@@ -1,0 +1,161 @@
+"""Everything that can happen to the arbiter."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from .facts import INTERACTIVE, Load, ModelKey, Reading, Recipe, Resident, ServerRules
+
+
+class Event:
+    pass
+
+
+@dataclass
+class Tick(Event):
+    local_time: datetime | None = None
+
+
+class ClockJumped(Event):
+    """The machine slept or the broker was frozen, so holders had no chance to renew."""
+
+
+class LookAsked(Event):
+    """Someone wants to see the present state, so the next poll is due now."""
+
+
+@dataclass
+class ServerFound(Event):
+    rules: ServerRules
+
+
+@dataclass
+class Seen(Event):
+    """The answer to Look. With a `problem` the list is unknown; a stopped server holds nothing."""
+
+    server: str
+    epoch: int
+    residents: Sequence[Resident] = ()
+    stopped: bool = False
+    problem: str = ""
+    silent: bool = False  # the problem is that no answer came at all
+    capacity: int | None = None  # how many models it holds before it drops one by itself
+    kept: frozenset[str] = frozenset()  # the `keep` list in the server's own spelling
+
+
+@dataclass
+class Measured(Event):
+    epoch: int
+    readings: Sequence[Reading]
+
+
+@dataclass
+class LeaseAsked(Event):
+    id: str
+    client: str
+    device: str
+    need_mib: int | None = None
+    priority: int = INTERACTIVE
+    ttl_s: float = 15
+    wait_s: float = 300
+    estimate_s: float | None = None
+    beside: str | None = None  # a lease that the caller holds on another device
+
+
+@dataclass
+class GrowthAsked(Event):
+    id: str
+    lease_id: str
+    need_mib: int
+    wait_s: float = 300
+
+
+@dataclass
+class SweepAsked(Event):
+    """Evict all but `keep` from a device, and owe nothing."""
+
+    id: str
+    device: str
+    wait_s: float = 300
+
+
+@dataclass
+class RenewOpened(Event):
+    lease_id: str
+    idle: bool = False
+
+
+@dataclass
+class RenewClosed(Event):
+    lease_id: str
+
+
+@dataclass
+class Released(Event):
+    """Ends a lease, or withdraws a claim that has not been granted."""
+
+    id: str
+    more_coming: bool = False
+
+
+@dataclass
+class RequestArrived(Event):
+    id: str
+    server: str
+    load: Load
+    priority: int = INTERACTIVE
+    lease_id: str | None = None
+    restore: bool = True
+    fallbacks: Sequence[Load] = ()
+
+
+@dataclass
+class Progressed(Event):
+    """A running request has sent bytes of its answer."""
+
+    id: str
+
+
+@dataclass
+class RequestEnded(Event):
+    id: str
+    error: str = ""
+
+
+@dataclass
+class Dismissed(Event):
+    """A client asked the server to unload this model, so it is no longer owed."""
+
+    key: ModelKey
+
+
+@dataclass
+class EvictEnded(Event):
+    key: ModelKey
+    gone: bool = True
+    error: str = ""
+    recipe: Recipe = field(default_factory=dict)  # additions, such as saved slots
+
+
+@dataclass
+class RestoreEnded(Event):
+    key: ModelKey
+    error: str = ""
+    final: bool = False  # trying again cannot help
+    abandoned: bool = False
+
+
+class RestoreAsked(Event):
+    """A person says that whatever still holds memory is not to be waited for."""
+
+
+@dataclass
+class GrantChanged(Event):
+    name: str
+    granted: bool
+
+
+class Stopping(Event):
+    """Nothing new starts; what runs may finish."""

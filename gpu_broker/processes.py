@@ -1,0 +1,41 @@
+"""Starting a program that must outlive its starter."""
+
+from __future__ import annotations
+
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import IO
+
+
+def start_detached(
+    arguments: Sequence[str],
+    *,
+    log: IO[bytes] | None = None,
+    cwd: Path | None = None,
+    env: Mapping[str, str] | None = None,
+) -> subprocess.Popen[bytes]:
+    """Start it out of reach of the starter's Ctrl-C, its console window and its terminal."""
+
+    def start(flags: int) -> subprocess.Popen[bytes]:
+        return subprocess.Popen(
+            arguments,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            cwd=cwd,
+            env=env,
+            start_new_session=sys.platform != "win32",
+            creationflags=flags,
+        )
+
+    if sys.platform == "win32":
+        # DETACHED_PROCESS would make a virtual environment's launcher open a console for the real Python.
+        flags = subprocess.CREATE_NO_WINDOW | subprocess.CREATE_NEW_PROCESS_GROUP
+        try:
+            return start(flags | subprocess.CREATE_BREAKAWAY_FROM_JOB)
+        except PermissionError:  # the starter's job forbids leaving it
+            return start(flags)
+    else:
+        return start(0)

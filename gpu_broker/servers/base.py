@@ -1,0 +1,200 @@
+"""What every adapter provides, and the HTTP calls that they share."""
+
+from __future__ import annotations
+
+import asyncio
+import errno
+import json
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import aiohttp
+
+from ..addresses import is_local
+from ..config import ServerConfig
+from ..core.facts import Load, Recipe, Resident
+
+ASK_S = 5
+LOAD_S = 600
+FILE_MARGIN = 1.2  # a loaded model holds its cache and buffers as well as its weights
+WINDOWS_REFUSAL_S = 0.5  # Windows retries a refused connection for two seconds before it says so
+
+
+class ServerError(Exception):
+    """The server did not do what was asked."""
+
+    def __init__(self, message: str, status: int | None = None, *, silent: bool = False) -> None:
+        super().__init__(message)
+        self.status, self.silent = status, silent
+
+
+class Stopped(ServerError):
+    """Nothing listens at the address, so nothing there holds memory."""
+
+
+@dataclass
+class Listing:
+    residents: Sequence[Resident]
+    capacity: int | None = None
+    files: Mapping[str, str] = field(default_factory=dict)  # by model, as on its process's command line
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A model that the server can load."""
+
+    name: str
+    aliases: Sequence[str] = ()
+    vision: bool | None = None  # None: the server does not say
+    file_mib: int | None = None
+    remote: bool = False  # the server passes its requests on to a cloud
+
+    @property
+    def estimate_mib(self) -> int | None:
+        return int(self.file_mib * FILE_MARGIN) if self.file_mib else None
+
+
+@dataclass
+class Call:
+    """A proxied request, as far as the broker looks into it."""
+
+    method: str
+    path: str
+    query: Mapping[str, str]
+    fields: Mapping[str, Any] | None  # the body's top level, with long strings left out; None if it cannot be read
+
+    @property
+    def model(self) -> str:
+        name = (self.fields or {}).get("model") or self.query.get("model")
+        return name if isinstance(name, str) else ""
+
+
+class Adapter(ABC):
+    kind: ClassVar[str]
+    signature: ClassVar[tuple[str, str] | None] = None  # a harmless route, and a key that only this kind answers with
+
+    def __init__(self, name: str, config: ServerConfig, http: aiohttp.ClientSession, config_path: str) -> None:
+        self.name, self.config, self.http, self.config_path = name, config, http, config_path
+        self.url = config.url
+        self.offers: dict[str, Offer] = {}
+
+    def __str__(self) -> str:
+        return f"{self.name} at {self.url}"
+
+    @abstractmethod
+    async def look(self) -> Listing:
+        """List the resident models, without loading or waking any."""
+
+    @abstractmethod
+    async def unload(self, resident: Resident) -> None:
+        """Ask once for an unload. The reply proves nothing: see `eviction.evict`."""
+
+    @abstractmethod
+    async def restore(self, model: str, recipe: Recipe, resident: Resident | None) -> None:
+        """Bring the model back and return once it is ready. If it is resident already, mend only what is missing."""
+
+    async def catalog(self) -> list[Offer]:
+        await self.look()
+        return list(self.offers.values())
+
+    async def refresh(self) -> None:
+        """Bring `offers` up to date."""
+        await self.catalog()
+
+    async def version(self) -> str:
+        return ""
+
+    async def is_busy(self, resident: Resident) -> bool:
+        """Whether an unload sent now would cut an answer."""
+        return False
+
+    async def save(self, resident: Resident) -> Recipe:
+        """Save what an unload would lose, and return additions to the recipe. A "note" in them is for the user."""
+        return {}
+
+    def adopt(self, model: str) -> None:  # noqa: B027
+        """Learn of a model that an earlier broker evicted."""
+
+    def answered(self, call: Call, load: Load) -> None:  # noqa: B027
+        """Learn from a request that the server accepted."""
+
+    def canonical(self, name: str) -> str:
+        """Return the name under which the server lists this model."""
+        if name in self.offers:
+            return name
+        return next((offer.name for offer in self.offers.values() if name in offer.aliases), name)
+
+    def inspects(self, method: str, path: str) -> bool:
+        """Whether the body matters. Other bodies are streamed through unread."""
+        return method == "POST"
+
+    def dismissed(self, call: Call) -> str | None:
+        """Return the model that this request unloads, if that is all it does."""
+        return None
+
+    async def load_of(self, call: Call) -> Load | None:
+        """Return what the request needs loaded, or None for lists, health checks and the like."""
+        if not call.model:
+            return Load("") if call.method == "POST" and call.fields is None else None
+        return await self.load_named(call.model)
+
+    async def load_named(self, name: str, *, unlisted_may_load: bool = False) -> Load:
+        try:
+            if self.canonical(name) not in self.offers:
+                await self.refresh()
+        except Stopped:
+            return Load(name, inert=True)
+        except ServerError:
+            unlisted_may_load = True
+        offer = self.offers.get(self.canonical(name))
+        return Load(offer.name, estimate_mib=offer.estimate_mib) if offer else Load(name, inert=not unlisted_may_load)
+
+    def redact(self, text: str) -> str:
+        key = self.config.api_key()
+        return text.replace(key, "[key]") if key else text
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Turn an answer of the wrong form into an error that says so."""
+        try:
+            yield
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise ServerError(f"{self} does not answer like {self.kind}. Check its kind and url.") from error
+
+    async def ask(self, method: str, path: str, body: object = None, timeout_s: float = ASK_S) -> Any:
+        """Call the server and return its JSON, or None if the reply is something else."""
+        key = self.config.api_key()
+        quick_refusal = sys.platform == "win32" and is_local(self.url)
+        try:
+            async with self.http.request(
+                method,
+                path if "://" in path[:8] else self.url + path,
+                json=body,
+                headers={"Authorization": f"Bearer {key}"} if key else {},
+                timeout=aiohttp.ClientTimeout(timeout_s, sock_connect=WINDOWS_REFUSAL_S if quick_refusal else None),
+                allow_redirects=False,
+            ) as reply:
+                data = await reply.read()
+        except aiohttp.ConnectionTimeoutError:
+            raise Stopped(f"{self} is not running.") from None
+        except asyncio.TimeoutError:
+            raise ServerError(f"{self} did not answer within {timeout_s:g} s.", silent=True) from None
+        except aiohttp.ClientError as error:
+            refusals = (errno.ECONNREFUSED, errno.EADDRNOTAVAIL, None)
+            if type(error) is aiohttp.ClientConnectorError and (error.errno in refusals or is_local(self.url)):
+                raise Stopped(f"{self} is not running.") from None
+            raise ServerError(f"{self} cannot be reached: {self.redact(str(error)) or type(error).__name__}.") from None
+        if reply.status in (401, 403):
+            cure = f"Put its key in a variable, and name that in api_key_env in {self.config_path}."
+            raise ServerError(f"{self} refused the broker ({reply.status}). {cure}", reply.status)
+        if reply.status >= 400:
+            said = self.redact(data.decode(errors="replace"))[:300].strip()
+            raise ServerError(f"{self} answered {reply.status}: {said}", reply.status)
+        try:
+            return json.loads(data)
+        except ValueError:
+            return None

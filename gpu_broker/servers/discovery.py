@@ -1,0 +1,63 @@
+"""Finding servers on their usual ports, for a config that names none."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Collection
+
+import aiohttp
+
+from ..addresses import base_url, endpoint, is_local, listen_url
+from ..config import USUAL_PORTS, Config, ServerConfig
+from . import ADAPTERS, make_adapter
+from .base import Adapter, ServerError, Stopped
+
+UNRELATED_RETRY_S = 60  # whatever else has the port is not pestered
+
+
+def candidates(config: Config) -> list[str]:
+    urls = config.discover
+    if urls is None:
+        urls = [f"http://127.0.0.1:{port}" for port in USUAL_PORTS.values()]
+    with contextlib.suppress(KeyError, ValueError):
+        urls = [base_url(os.environ["OLLAMA_HOST"].strip("\"'"), USUAL_PORTS["ollama"]), *urls]
+    own = endpoint(listen_url(config.listen))
+    return [url for where, url in {endpoint(url): url for url in urls}.items() if where != own]
+
+
+class Discovery:
+    def __init__(self, config: Config, http: aiohttp.ClientSession, config_path: str) -> None:
+        self.urls = candidates(config) if config.servers is None else []
+        self._http, self._config_path = http, config_path
+        self._retry_at: dict[str, float] = {}
+
+    def _adapter(self, name: str, kind: str, url: str) -> Adapter:
+        table = {"kind": kind, "url": url} | ({} if is_local(url) else {"devices": []})
+        return make_adapter(name, ServerConfig.model_validate(table), self._http, self._config_path)
+
+    async def identify(self, url: str) -> str | None:
+        """Return the kind of server at the address, if it is one."""
+        if time.monotonic() < self._retry_at.get(url, 0):
+            return None
+        probe, starting = self._adapter("a server", "ollama", url), False
+        for kind, adapter in ADAPTERS.items():
+            if adapter.signature is None:
+                continue
+            try:
+                reply = await probe.ask("GET", adapter.signature[0], timeout_s=1)
+            except Stopped:
+                return None
+            except ServerError as error:
+                if error.status is None:
+                    return None
+                starting |= error.status == 503
+                continue
+            if isinstance(reply, dict) and (adapter.signature[1] in reply or reply.get("role") == "router"):
+                return kind
+        self._retry_at[url] = 0 if starting else time.monotonic() + UNRELATED_RETRY_S
+        return None
+
+    def adapter(self, kind: str, url: str, taken: Collection[str]) -> Adapter:
+        return self._adapter(f"{kind}-{endpoint(url)[1]}" if kind in taken else kind, kind, url)

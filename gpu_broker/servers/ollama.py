@@ -1,0 +1,221 @@
+"""Ollama.
+
+It reloads a model whenever a request's runner options differ from the loaded ones, but lists only the context, and
+that clamped to the trained length. So the options are those last seen through the proxy, as long as they agree with
+the listed context. A shape leaves out the context that a plain request gets.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta, timezone
+from typing import Any
+
+import aiohttp
+
+from ..config import ServerConfig
+from ..core.facts import Load, Recipe, Resident
+from ..units import to_mib
+from .base import LOAD_S, Adapter, Call, Listing, Offer, ServerError
+
+RUNNER_OPTIONS = ("num_ctx", "num_batch", "num_gpu", "main_gpu", "num_thread", "use_mmap", "draft_num_predict")
+NEVER_LOADS = re.compile(r"/api/(show|pull|push|create|copy|me|signout|blobs/.*|experimental/.*)")
+DEFAULT_CONTEXT = 4096
+CACHE_MIB_PER_TOKEN = 0.2
+PINNED_BEYOND = timedelta(days=50 * 365)
+
+
+@dataclass
+class _Model:
+    """What /api/show and the proxy have told about a model."""
+
+    digest: str = ""
+    capabilities: list[str] | None = None
+    file: str = ""
+    trained_context: int | None = None
+    plain_context: int | None = None
+    options: Mapping[str, Any] | None = None
+    keep_alive: Any = None
+    answers: int = 0  # tells a list that began before the last answer from one that began after
+
+    def clamp(self, context: int) -> int:
+        return min(context, self.trained_context or context)
+
+    @property
+    def plain(self) -> int:
+        return self.plain_context or DEFAULT_CONTEXT
+
+    def shape(self, options: Mapping[str, Any]) -> str:
+        unusual = {key: value for key, value in options.items() if (key, value) != ("num_ctx", self.plain)}
+        return json.dumps(unusual, sort_keys=True) if unusual else ""
+
+
+def _runner_options(call: Call) -> dict[str, Any]:
+    given = (call.fields or {}).get("options") if call.path.startswith("/api/") else None
+    if not isinstance(given, dict):
+        return {}
+    numbers = {key: given[key] for key in RUNNER_OPTIONS if isinstance(given.get(key), int | float)}
+    options = {k: v if isinstance(v, bool) else int(v) for k, v in numbers.items() if abs(v) < 1 << 31}
+    return {key: value for key, value in options.items() if not (key == "num_gpu" and value < 0)}
+
+
+def _is_zero(keep_alive: object) -> bool:
+    return bool(re.fullmatch(r"0+(\.0*)?(ms|s|m|h)?", str(keep_alive)))
+
+
+def _expiry(text: str) -> datetime:
+    """Read Go's time format, which Python 3.10 takes only without its nanoseconds and its Z."""
+    return datetime.fromisoformat(re.sub(r"\.\d+", "", text).replace("Z", "+00:00"))
+
+
+class Ollama(Adapter):
+    kind = "ollama"
+    signature = ("/api/ps", "models")
+
+    def __init__(self, name: str, config: ServerConfig, http: aiohttp.ClientSession, config_path: str) -> None:
+        super().__init__(name, config, http, config_path)
+        self._models: dict[str, _Model] = {}
+        self._digests: dict[str, str] = {}
+        self._remote: set[str] = set()
+
+    async def version(self) -> str:
+        with self.reading():
+            return str((await self.ask("GET", "/api/version"))["version"])
+
+    def canonical(self, name: str) -> str:
+        if name in self.offers:
+            return name
+        name = re.sub(r"^(https?://)?(registry\.ollama\.ai/)?(library/)?|:local$", "", name)
+        name += "" if ":" in name.rpartition("/")[2] else ":latest"
+        return next((known for known in (*self.offers, *self._models) if known.lower() == name.lower()), name)
+
+    async def _model(self, name: str, digest: str) -> _Model:
+        model = self._models.setdefault(name, _Model())
+        if model.capabilities is None or model.digest != digest:
+            with contextlib.suppress(ServerError), self.reading():
+                shown = await self.ask("POST", "/api/show", {"model": name})
+                info = shown.get("model_info") or {}
+                context = re.search(r"^num_ctx\s+(\d+)", shown.get("parameters") or "", re.MULTILINE)
+                file = re.search(r"^FROM (.+)", shown.get("modelfile") or "", re.MULTILINE)
+                model.digest, model.capabilities = digest, shown.get("capabilities") or []
+                model.trained_context = info.get(f"{info.get('general.architecture')}.context_length")
+                model.plain_context, model.file = int(context[1]) if context else None, file[1] if file else ""
+        return model
+
+    async def look(self) -> Listing:
+        answers = {name: model.answers for name, model in self._models.items()}
+        with self.reading():
+            residents = []
+            for entry in (await self.ask("GET", "/api/ps"))["models"] or []:
+                model = await self._model(entry["name"], entry.get("digest", ""))
+                residents.append(self._resident(entry, model, current=answers.get(entry["name"], 0) == model.answers))
+        for name in answers.keys() - {resident.name for resident in residents}:
+            if self._models[name].answers == answers[name]:
+                self._models[name].options = self._models[name].keep_alive = None
+        return Listing(residents, files={resident.name: self._models[resident.name].file for resident in residents})
+
+    def _resident(self, entry: Mapping[str, Any], model: _Model, *, current: bool) -> Resident:
+        context, options = entry.get("context_length"), model.options
+        if context and options is not None and model.clamp(options.get("num_ctx", model.plain)) != context:
+            if current and "num_ctx" not in options and model.plain_context is None:
+                model.plain_context = context
+            else:
+                options = None  # reloaded behind the proxy's back
+        elif current and options is not None and "num_ctx" not in options:
+            model.plain_context = model.plain
+        guessed = options is None
+        if options is None:
+            # Repeating a context that was only the default, clamped, would make the next plain request reload.
+            is_plain = context == model.clamp(model.plain) and (model.plain_context or context < model.plain)
+            options = {"num_ctx": context} if context and not is_plain else {}
+        guessed &= model.plain_context is None and bool(options) and context == model.trained_context
+        life = _expiry(entry["expires_at"]) - datetime.now(timezone.utc)
+        recipe = {
+            "options": dict(options),
+            "maybe_plain": guessed,
+            "keep_alive": -1 if life > PINNED_BEYOND else model.keep_alive,
+            "embedding": "embedding" in (model.capabilities or ()) and "completion" not in (model.capabilities or ()),
+        }
+        return Resident(
+            entry["name"],
+            to_mib(entry["size"]),
+            to_mib(entry.get("size_vram", 0)),
+            busy=life < timedelta(seconds=-1),  # only an answer in flight keeps a model past its time
+            shape=model.shape(options),
+            recipe=recipe,
+        )
+
+    async def refresh(self) -> None:
+        with self.reading():
+            entries = (await self.ask("GET", "/api/tags"))["models"] or []
+            self._remote = {entry["name"] for entry in entries if entry.get("remote_host")}
+            self._digests = {entry["name"]: entry.get("digest", "") for entry in entries}
+            self.offers = {e["name"]: Offer(e["name"], file_mib=to_mib(e["size"])) for e in entries}
+
+    async def catalog(self) -> list[Offer]:
+        await self.refresh()
+        offers = []
+        for offer in list(self.offers.values()):
+            abilities = (await self._model(offer.name, self._digests.get(offer.name, ""))).capabilities
+            aliases = [offer.name.removesuffix(":latest")] if offer.name.endswith(":latest") else []
+            vision = "vision" in abilities if abilities else None
+            offers.append(replace(offer, aliases=aliases, vision=vision, remote=offer.name in self._remote))
+        return offers
+
+    def inspects(self, method: str, path: str) -> bool:
+        return method == "POST" and not NEVER_LOADS.fullmatch(path)
+
+    def dismissed(self, call: Call) -> str | None:
+        fields = call.fields or {}
+        empty = call.path in ("/api/generate", "/api/chat") and not (fields.get("prompt") or fields.get("messages"))
+        return self.canonical(call.model) if empty and call.model and _is_zero(fields.get("keep_alive")) else None
+
+    async def load_of(self, call: Call) -> Load | None:
+        if not self.inspects(call.method, call.path):
+            return None
+        load = await super().load_of(call)
+        if load is None or load.model not in self.offers:
+            return load
+        if load.model in self._remote or load.model.endswith((":cloud", "-cloud")):
+            return Load(load.model, inert=True)
+        model, options = await self._model(load.model, self._digests.get(load.model, "")), _runner_options(call)
+        cache = CACHE_MIB_PER_TOKEN * max(0, model.clamp(options.get("num_ctx", model.plain)) - DEFAULT_CONTEXT)
+        estimate = load.estimate_mib and load.estimate_mib + int(cache)
+        return Load(load.model, model.shape(options), estimate, cpu_only=options.get("num_gpu") == 0)
+
+    def _remember(self, name: str, options: Mapping[str, Any], keep_alive: object) -> None:
+        if model := self._models.get(name):
+            model.options = options
+            model.answers += 1
+            if isinstance(keep_alive, str | int | float):
+                model.keep_alive = None if _is_zero(keep_alive) or str(keep_alive).startswith("-") else keep_alive
+
+    def answered(self, call: Call, load: Load) -> None:
+        keep_alive = (call.fields or {}).get("keep_alive") if call.path.startswith("/api/") else None
+        self._remember(load.model, _runner_options(call), keep_alive)
+
+    async def unload(self, resident: Resident) -> None:
+        # This route unloads embedding models too; /api/embed would load them first.
+        await self.ask("POST", "/api/generate", {"model": resident.name, "keep_alive": 0})
+
+    async def restore(self, model: str, recipe: Recipe, resident: Resident | None) -> None:
+        if resident:
+            if recipe.get("keep_alive") != -1 or resident.recipe["keep_alive"] == -1:
+                return
+            recipe = {**resident.recipe, "keep_alive": -1}
+        if recipe.get("maybe_plain"):
+            # The context is the trained length, which was either asked for or a larger default, clamped.
+            await self._load(model, {**recipe, "options": {}})
+            await self.look()
+            if self._models.get(model, _Model()).plain == recipe["options"]["num_ctx"]:
+                return
+        await self._load(model, recipe)
+
+    async def _load(self, model: str, recipe: Recipe) -> None:
+        body = {"model": model} | {key: recipe[key] for key in ("options", "keep_alive") if recipe.get(key)}
+        await self.ask("POST", "/api/embed" if recipe.get("embedding") else "/api/generate", body, LOAD_S)
+        self._remember(model, recipe.get("options") or {}, recipe.get("keep_alive"))

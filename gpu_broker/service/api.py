@@ -1,0 +1,201 @@
+"""The broker's own routes."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import re
+from dataclasses import asdict
+from typing import Any
+
+from aiohttp import web
+
+from ..config import NAME_PATTERN
+from ..core import effects as fx
+from ..core import events as ev
+from ..core import forecast
+from ..servers.base import Adapter, ServerError
+from . import bodies, limits, views
+from .broker import Broker
+from .errors import Refusal
+from .feed import encode
+
+GROW_S = 300
+PING_S = 15
+PUSHED_QUEUE = 20
+
+
+class Api:
+    def __init__(self, broker: Broker) -> None:
+        self.broker, self.state = broker, broker.state
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.post("/v1/leases", self.acquire),
+            web.post("/v1/leases/{id}/renew", self.renew),
+            web.delete("/v1/leases/{id}", self.release),
+            web.put("/v1/grants/{name}", self.grant),
+            web.delete("/v1/grants/{name}", self.grant),
+            web.post("/v1/evict", self.evict),
+            web.post("/v1/restore", self.restore),
+            web.post("/v1/stop", self.stop),
+            web.get("/v1/status", self.status),
+            web.get("/v1/models", self.models),
+            web.get("/v1/doctor", self.doctor),
+            web.get("/v1/jobs", self.jobs),
+            web.get("/v1/jobs/{id}", self.job),
+            web.get("/v1/events", self.events),
+            web.get("/metrics", self.metrics),
+            web.get("/healthz", self.health),
+        ]
+
+    async def _claim(self, event: ev.LeaseAsked | ev.GrowthAsked | ev.SweepAsked) -> fx.Granted:
+        try:
+            verdict = await self.broker.decide(event, event.id)
+        except asyncio.CancelledError:
+            self.broker.dispatch(ev.Released(event.id))
+            raise
+        if isinstance(verdict, fx.Refuse):
+            raise Refusal.of(verdict)
+        assert isinstance(verdict, fx.Granted)
+        return verdict
+
+    @staticmethod
+    def _outcome(granted: fx.Granted) -> dict[str, Any]:
+        evicted = [key._asdict() for key in granted.evicted]
+        return {"free_mib": granted.free_mib, "evicted": evicted, "warnings": list(granted.warnings)}
+
+    async def acquire(self, request: web.Request) -> web.Response:
+        body = await bodies.read(request, bodies.Acquire)
+        await self.broker.discover()
+        lease_id, device = limits.new_job(self.state, body.id, "id"), body.device or self.state.default_device()
+        terms = (body.need_mib, body.priority, body.ttl_s, body.wait_s, body.estimate_s, body.beside)
+        granted = await self._claim(ev.LeaseAsked(lease_id, body.client, device, *terms))
+        lease = {"id": lease_id, "device": device, "ttl_s": body.ttl_s}
+        return web.json_response(lease | self._outcome(granted), status=201)
+
+    async def renew(self, request: web.Request) -> web.Response:
+        lease_id, body = request.match_info["id"], await bodies.read(request, bodies.Renew)
+        broker, news = self.broker, asyncio.Event()
+        outcome: dict[str, Any] = {}
+        if lease := self.state.leases.get(lease_id):
+            broker.renewals.setdefault(lease_id, set()).add(news)
+            broker.dispatch(ev.RenewOpened(lease_id, body.idle))
+            try:
+                if body.need_mib is not None:
+                    growth_id = limits.new_job(self.state, body.id, "id")
+                    growth = ev.GrowthAsked(growth_id, lease_id, body.need_mib, body.wait_s or GROW_S)
+                    outcome = self._outcome(await self._claim(growth))
+                elif body.wait_s and not lease.recalled:
+                    with contextlib.suppress(asyncio.TimeoutError):
+                        await asyncio.wait_for(news.wait(), body.wait_s)
+            finally:
+                broker.renewals[lease_id].discard(news)
+                if not broker.renewals[lease_id]:
+                    del broker.renewals[lease_id]
+                broker.dispatch(ev.RenewClosed(lease_id))
+        if not lease or lease_id not in self.state.leases:
+            raise Refusal(404, "no_lease", "This lease has ended. Acquire a new one before loading anything.")
+        return web.json_response({"recalled": lease.recalled} | outcome)
+
+    async def release(self, request: web.Request) -> web.Response:
+        more_coming = request.query.get("more_coming", "0").lower() not in ("0", "false", "no")
+        self.broker.dispatch(ev.Released(request.match_info["id"], more_coming))
+        return web.Response(status=204)
+
+    async def grant(self, request: web.Request) -> web.Response:
+        name, granted = self.broker.config.party(request.match_info["name"]), request.method == "PUT"
+        if not re.fullmatch(NAME_PATTERN, name):
+            raise Refusal(400, "bad_input", "name: give a server's name, or a lease client's, such as comfyui.")
+        if granted and name not in self.state.grants and len(self.state.grants) >= limits.GRANTS:
+            raise Refusal(429, "too_many_grants", f"There are {limits.GRANTS} grants already. Revoke some.")
+        if granted or name in self.state.grants:
+            self.broker.dispatch(ev.GrantChanged(name, granted))
+        return web.Response(status=204)
+
+    async def evict(self, request: web.Request) -> web.Response:
+        body = await bodies.read(request, bodies.Evict)
+        await self.broker.discover()
+        devices = list(self.state.devices) if body.device == "all" else [body.device or self.state.default_device()]
+        outcomes = []
+        for device in devices:
+            sweep = ev.SweepAsked(limits.new_job(self.state, None, "id"), device, body.wait_s)
+            outcomes.append(self._outcome(await self._claim(sweep)))
+        return web.json_response(
+            {key: [x for outcome in outcomes for x in outcome[key]] for key in ("evicted", "warnings")}
+        )
+
+    async def restore(self, _: web.Request) -> web.Response:
+        self.broker.dispatch(ev.RestoreAsked())
+        return web.Response(status=202)
+
+    async def stop(self, _: web.Request) -> web.Response:
+        self.broker.stop_asked.set()
+        return web.Response(status=202)
+
+    async def status(self, _: web.Request) -> web.Response:
+        await self.broker.refresh()
+        return web.json_response(views.status(self.broker))
+
+    async def _catalog(self, adapter: Adapter) -> dict[str, Any]:
+        try:
+            offers, problem = await adapter.catalog(), None
+        except ServerError as error:
+            offers, problem = [], str(error)
+        models = [views.offer(self.state, adapter.name, offer, adapter.canonical(offer.name)) for offer in offers]
+        shares_a_device = self.state.servers[adapter.name].rules.devices != frozenset()
+        server = {"name": adapter.name, "kind": adapter.kind, "url": adapter.url, "shares_a_device": shares_a_device}
+        return server | {"problem": problem, "models": models}
+
+    async def models(self, _: web.Request) -> web.Response:
+        await self.broker.discover()
+        await self.broker.refresh()
+        return web.json_response({"servers": await asyncio.gather(*map(self._catalog, self.broker.adapters.values()))})
+
+    async def doctor(self, _: web.Request) -> web.Response:
+        from ..advice.doctor import examine
+
+        broker = self.broker
+        await broker.discover()
+        await broker.refresh()
+        readings = [device.reading for device in self.state.devices.values()]
+        adapters = list(broker.adapters.values())
+        findings = await examine(broker.config, broker.config_path, adapters, readings, broker.driver.devices.nvidia)
+        return web.json_response({"findings": [asdict(finding) for finding in findings]})
+
+    async def jobs(self, _: web.Request) -> web.Response:
+        history = self.state.jobs
+        return web.json_response({"jobs": list(map(views.job, (*history.closed.values(), *history.open.values())))})
+
+    async def job(self, request: web.Request) -> web.Response:
+        entry = self.state.jobs.get(request.match_info["id"])
+        if entry is None:
+            raise Refusal(404, "no_job", "There is no such job, or it has left the history.")
+        prospects = forecast.prospects(self.state) if entry.state == "queued" else []
+        return web.json_response(views.job(entry, next((p for p in prospects if p.waiter.id == entry.id), None)))
+
+    def status_event(self) -> dict[str, Any]:
+        return {"type": "status", "status": views.status(self.broker, queue_limit=PUSHED_QUEUE)}
+
+    async def events(self, request: web.Request) -> web.StreamResponse:
+        stream = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
+        with self.broker.feed.subscription() as inbox, contextlib.suppress(ConnectionError, asyncio.TimeoutError):
+            await stream.prepare(request)
+            data: bytes | None = encode(self.status_event())
+            while data and not self.state.stopping:
+                await asyncio.wait_for(stream.write(data), 4 * PING_S)
+                try:
+                    data = await asyncio.wait_for(inbox.get(), PING_S)
+                except asyncio.TimeoutError:
+                    data = b": ping\n\n"
+        return stream
+
+    async def metrics(self, _: web.Request) -> web.Response:
+        from .metrics import render
+
+        return web.Response(
+            body=render(self.broker), headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
+        )
+
+    async def health(self, _: web.Request) -> web.Response:
+        return web.json_response({"service": "vram-broker"})

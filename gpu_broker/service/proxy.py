@@ -1,0 +1,150 @@
+"""The proxy: works out what a request would load, waits for the arbiter to let it pass, and relays it."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import posixpath
+import re
+from dataclasses import replace
+from urllib.parse import quote, unquote
+
+from aiohttp import web
+
+from ..core import effects as fx
+from ..core import events as ev
+from ..core.facts import BACKGROUND, INTERACTIVE, Load, ModelKey
+from ..servers.base import Adapter, Call
+from . import limits
+from .broker import Broker
+from .errors import Refusal
+from .outline import outline, parse_json
+from .relay import Body, Relay
+
+BACKGROUND_ROUTE = re.compile(r"/(embed|embeddings?|rerank|reranking)$")
+ANSWER_ROUTE = re.compile(r"/(chat|generate|completions?|responses|messages)$")  # vectors from two models do not mix
+LONGEST_MODEL_NAME = 512
+
+
+def plain_path(target: str) -> str:
+    """Return the path as a lenient server would route it."""
+    return posixpath.normpath("/" + unquote(target.partition("?")[0]).lstrip("/"))
+
+
+def _priority(request: web.Request, path: str) -> int:
+    text = request.headers.get("X-Priority")
+    if text is None:
+        return BACKGROUND if BACKGROUND_ROUTE.search(path) else INTERACTIVE
+    if not re.fullmatch(r"[0-9]{1,3}", text) or int(text) > limits.MAX_PRIORITY:
+        wanted = f"a whole number up to {limits.MAX_PRIORITY}: 10 is interactive, 5 background, 1 maintenance"
+        raise Refusal(400, "bad_input", f"X-Priority must be {wanted}.")
+    return int(text)
+
+
+def _for_model(call: Call, model: str) -> Call:
+    return replace(call, fields={**(call.fields or {}), "model": model})
+
+
+def _naming(body: Body, model: str) -> bytes:
+    """Return the body with another model in it."""
+    try:
+        return json.dumps(parse_json(body) | {"model": model}).encode()
+    except ValueError as error:
+        raise Refusal(400, "bad_input", f"The body is not JSON: {error}.") from None
+
+
+class Proxy:
+    def __init__(self, broker: Broker, *, has_token: bool) -> None:
+        self.broker, self._has_token = broker, has_token
+        self._held_bytes = 0
+
+    async def handle(self, request: web.Request, name: str, prefix: str, target: str) -> web.StreamResponse:
+        """Serve `target`, the raw path and query below `prefix`, from the named server."""
+        broker = self.broker
+        if name not in broker.adapters:
+            await broker.discover()
+        if name not in broker.adapters:
+            known = ", ".join(broker.adapters) or "none yet"
+            raise Refusal(404, "no_server", f"No server is named {name!a}. The broker knows: {known}.")
+        if ".." in re.split(r"[/\\]", unquote(target.partition("?")[0])):
+            raise Refusal(400, "bad_input", "A proxied path may not hold '..'.")
+        adapter, path = broker.adapters[name], plain_path(target)
+        relay = Relay(request, adapter, prefix, target)
+        broker.proxied_for_others |= "X-Restore" not in request.headers
+        body = bytearray()
+        try:
+            inspected = adapter.inspects(request.method, path)
+            if inspected:
+                await self._read(request, body)
+            fields = outline(body, request.headers.get("Content-Type", ""))
+            call = Call(request.method, path, request.query, fields)
+            if len(call.model) > LONGEST_MODEL_NAME:
+                raise Refusal(400, "bad_input", f"model: a name has at most {LONGEST_MODEL_NAME} characters.")
+            if dismissed := adapter.dismissed(call):
+                relay.on_accepted = lambda: broker.dispatch(ev.Dismissed(ModelKey(name, dismissed)))
+                if ModelKey(name, dismissed) in broker.state.debts:
+                    relay.on_accepted()  # a server refuses to unload what the broker has evicted already
+            elif load := await adapter.load_of(call):
+                return await self._run_job(relay, call, load, body if inspected else None)
+            return await relay.run(body if inspected else None, showed_token=self._has_token)
+        except Refusal as refusal:
+            return await relay.fail(refusal, path)
+        finally:
+            self._held_bytes -= len(body)
+
+    async def _read(self, request: web.Request, body: bytearray) -> None:
+        while max(len(body), request.content_length or 0) <= limits.PROXY_BODY_BYTES:
+            if self._held_bytes > limits.HELD_BYTES:
+                raise Refusal(429, "too_much_held", f"Requests of {limits.HELD_BYTES >> 20} MiB are held. Try later.")
+            chunk = await request.content.readany()
+            body += chunk
+            self._held_bytes += len(chunk)
+            if request.content.at_eof() and len(body) <= limits.PROXY_BODY_BYTES:
+                return
+        raise Refusal(413, "too_large", f"The body is larger than {limits.PROXY_BODY_BYTES >> 20} MiB.")
+
+    async def _fallbacks(self, adapter: Adapter, call: Call, load: Load) -> list[Load]:
+        if "model" not in (call.fields or {}) or not ANSWER_ROUTE.search(call.path):
+            return []
+        listed = [names for asked, names in adapter.config.fallbacks.items() if adapter.canonical(asked) == load.model]
+        loads = [await adapter.load_of(_for_model(call, name)) for names in listed for name in names]
+        return [other for other in loads if other and not other.inert]
+
+    async def _run_job(self, relay: Relay, call: Call, load: Load, body: Body | None) -> web.StreamResponse:
+        broker, adapter, headers = self.broker, relay.adapter, relay.request.headers
+        priority = _priority(relay.request, call.path)
+        fallbacks = await self._fallbacks(adapter, call, load) if adapter.config.fallbacks else []
+        job_id = relay.reply_headers["X-Job-Id"] = limits.new_job(broker.state, headers.get("X-Job-Id"), "X-Job-Id")
+        restore = headers.get("X-Restore", "").lower() not in ("no", "false", "0")
+        arrival = ev.RequestArrived(job_id, adapter.name, load, priority, headers.get("X-Lease-Id"), restore, fallbacks)
+        task, cuts = asyncio.current_task(), []
+
+        def cut(effect: fx.Refuse) -> None:
+            cuts.append(effect)
+            if task:
+                task.cancel()
+
+        broker.on_cut[job_id] = cut
+        try:
+            verdict = await broker.decide(arrival, job_id)
+            if isinstance(verdict, fx.Refuse):
+                raise Refusal.of(verdict)
+            if isinstance(verdict, fx.Admit) and verdict.fallback and body:
+                relay.reply_headers["X-Fallback-From"] = quote(load.model, ":/")
+                load = next(other for other in fallbacks if other.model == verdict.fallback)
+                relay.reply_headers["X-Fallback-Model"] = quote(load.model, ":/")
+                body = _naming(body, load.model)
+            relay.on_accepted = lambda: adapter.answered(call, load)
+            relay.on_progress = lambda: broker.dispatch(ev.Progressed(job_id))
+            return await relay.run(body, showed_token=self._has_token)
+        except Refusal as refusal:
+            relay.error = refusal.message
+            raise
+        except asyncio.CancelledError:
+            relay.error = "the client hung up"
+            if cuts:
+                raise Refusal.of(cuts[0]) from None
+            raise
+        finally:
+            del broker.on_cut[job_id]
+            broker.dispatch(ev.RequestEnded(job_id, relay.error))

@@ -1,0 +1,133 @@
+"""Passing one request to its server and the reply back, bytes unchanged."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+import time
+from collections.abc import AsyncIterator, Callable
+
+import aiohttp
+from aiohttp import web
+from multidict import CIMultiDict
+from yarl import URL
+
+from ..servers.base import Adapter
+from .errors import Refusal
+
+HOP_BY_HOP = {"connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "proxy-connection", "te",
+              "trailer", "transfer-encoding", "upgrade"}  # fmt: skip
+NOT_SENT_ON = HOP_BY_HOP | {"host", "origin", "expect", "x-priority", "x-lease-id", "x-restore", "x-job-id"}
+CREDENTIALS = ("Authorization", "X-Api-Key")
+NO_DEFAULTS = ("User-Agent", "Accept", "Accept-Encoding", "Content-Type")
+TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=10)
+SLICE_BYTES = 256 << 10
+PROGRESS_S = 0.2
+
+Body = bytes | bytearray
+
+
+async def _slices(body: Body) -> AsyncIterator[bytes]:
+    """Yield a large body piece by piece, so that the socket's buffer never holds a second copy."""
+    for start in range(0, len(body), SLICE_BYTES):
+        yield bytes(body[start : start + SLICE_BYTES])
+
+
+class Relay:
+    def __init__(self, request: web.Request, adapter: Adapter, prefix: str, target: str) -> None:
+        self.request, self.adapter, self.prefix, self.target = request, adapter, prefix, target
+        self.reply_headers: dict[str, str] = {}
+        self.on_accepted: Callable[[], None] = lambda: None
+        self.on_progress: Callable[[], None] = lambda: None
+        self.error = ""
+        self._stream: web.StreamResponse | None = None
+        self._at_line_end = True
+
+    def _upstream_headers(self, body: Body | None, *, showed_token: bool) -> CIMultiDict[str]:
+        headers = CIMultiDict(item for item in self.request.headers.items() if item[0].lower() not in NOT_SENT_ON)
+        if showed_token:
+            for name in CREDENTIALS:
+                headers.popall(name, None)
+            if key := self.adapter.config.api_key():
+                headers["Authorization"] = f"Bearer {key}"
+        if body is not None:
+            headers["Content-Length"] = str(len(body))
+        return headers
+
+    def _downstream_headers(self, upstream: aiohttp.ClientResponse) -> CIMultiDict[str]:
+        headers = CIMultiDict(item for item in upstream.headers.items() if item[0].lower() not in HOP_BY_HOP)
+        headers.popall("Access-Control-Allow-Origin", None)  # the broker's own guard decides that
+        location = headers.get("Location", "").removeprefix(self.adapter.url)
+        if location.startswith("/") and not location.startswith("//"):
+            headers["Location"] = self.prefix + location
+        headers.update(self.reply_headers)
+        return headers
+
+    async def run(self, body: Body | None, *, showed_token: bool) -> web.StreamResponse:
+        """Relay the request. With no `body`, the client's is streamed through as it comes."""
+        request = self.request
+        data: object = request.content if request.body_exists else None
+        if body is not None:
+            data = bytes(body) if len(body) <= SLICE_BYTES else _slices(body)
+        try:
+            upstream = await self.adapter.http.request(
+                request.method,
+                URL(self.adapter.url + self.target, encoded=True),
+                data=data,
+                headers=self._upstream_headers(body, showed_token=showed_token),
+                skip_auto_headers=NO_DEFAULTS,
+                allow_redirects=False,
+                auto_decompress=False,
+                timeout=TIMEOUT,
+            )
+        except (aiohttp.ClientError, asyncio.TimeoutError, ValueError) as error:
+            dead = isinstance(error, aiohttp.ClientConnectorError)
+            what = (
+                "is not running, or cannot be reached. Start it" if dead else "hung up without an answer. See its log"
+            )
+            raise Refusal(502, "server_unreachable", f"{self.adapter} {what}.") from None
+        try:
+            return await self._pass_back(upstream)
+        except ConnectionError:
+            self.error = "the client hung up"
+            return self._stream or web.Response(status=499)
+        except aiohttp.ClientError:
+            raise Refusal(502, "server_broke_off", f"{self.adapter} broke off its answer. See its log.") from None
+        finally:
+            upstream.close()  # hangs up on an unfinished answer; a finished one has given its connection back
+
+    async def _pass_back(self, upstream: aiohttp.ClientResponse) -> web.StreamResponse:
+        if upstream.status < 300:
+            self.on_accepted()
+        elif upstream.status >= 400:
+            self.error = f"{self.adapter.name} answered {upstream.status}"
+        headers = self._downstream_headers(upstream)
+        if upstream.content.is_eof() and upstream.content_length and self.request.method != "HEAD":
+            return web.Response(status=upstream.status, headers=headers, body=upstream.content.read_nowait())
+        stream = self._stream = web.StreamResponse(status=upstream.status, headers=headers)
+        await stream.prepare(self.request)
+        reported = 0.0
+        while chunk := await upstream.content.readany():
+            await stream.write(chunk)
+            self._at_line_end = chunk.endswith(b"\n")
+            if (now := time.monotonic()) - reported >= PROGRESS_S:
+                reported = now
+                self.on_progress()
+        return stream
+
+    async def fail(self, refusal: Refusal, path: str) -> web.StreamResponse:
+        """Report a failure. Once a reply has begun, that is a last line where the format has one, and a broken end."""
+        self.error = refusal.message
+        stream = self._stream
+        if stream is None:
+            reply = refusal.reply(path)
+            reply.headers.update(self.reply_headers)
+            return reply
+        frame = {"text/event-stream": "data: {}\n\n", "application/x-ndjson": "{}\n"}.get(stream.content_type)
+        if frame and self._at_line_end and "Content-Encoding" not in stream.headers:
+            with contextlib.suppress(ConnectionError, asyncio.TimeoutError):
+                await asyncio.wait_for(stream.write(frame.format(json.dumps(refusal.body(path))).encode()), 1)
+        if self.request.transport:
+            self.request.transport.close()
+        return stream
