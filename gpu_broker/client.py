@@ -226,6 +226,7 @@ class Lease:
         self.unreachable = False
         self._client, self._on_change = client, on_change or (lambda: None)
         self._idle = self._released = False
+        self._confirmed = time.time()
         self._changed = threading.Event()
         self._line = Line()
         threading.Thread(target=self._keep_renewing, name="vram-broker-renew", daemon=True).start()
@@ -236,9 +237,19 @@ class Lease:
             self._idle = idle
             self._interrupt()
 
+    def is_held(self) -> bool:
+        """Whether the lease still stands. After a pause in the renewals, such as a sleep, this asks the broker."""
+        if time.time() - self._confirmed > 2 * RENEW_S and not (self.lost or self.unreachable):
+            with Line() as line:
+                self._renew(line, wait_s=0)
+        return not (self.lost or self._released)
+
+    def covers(self, need_mib: int | None) -> bool:
+        return self.need_mib is None or (need_mib is not None and need_mib <= self.need_mib)
+
     def grow(self, need_mib: int | None, *, wait_s: float = 300, on_wait: OnWait | None = None) -> list[Json]:
         """Block until the lease covers `need_mib`, or the whole device for None, and return what that evicted."""
-        if self.need_mib is None or (need_mib is not None and need_mib <= self.need_mib):
+        if self.covers(need_mib):
             return []
         body = {"id": new_id(), "need_mib": need_mib or WHOLE_DEVICE_MIB, "wait_s": wait_s}
         reply = self._client.wait_for(f"/v1/leases/{self.id}/renew", body, on_wait)
@@ -264,21 +275,21 @@ class Lease:
                 if self._released:
                     return
                 before = self.recalled, self.lost, self.unreachable
-                answered_in_time = self._renew()
+                began = time.monotonic()
+                self._renew(self._line, RENEW_S)
             if (self.recalled, self.lost, self.unreachable) != before and not self._released:
                 self._on_change()
-            if not answered_in_time:
+            if time.monotonic() - began < RENEW_S / 2:
                 self._changed.wait(RETRY_S)
 
-    def _renew(self) -> bool:
-        """Keep one renewal open, and return whether it ran its full time."""
-        began, body = time.monotonic(), {"idle": self._idle, "wait_s": RENEW_S}
+    def _renew(self, line: Line, wait_s: float) -> None:
+        body = {"idle": self._idle, "wait_s": wait_s}
         try:
             path = f"/v1/leases/{self.id}/renew"
-            reply = self._client.call("POST", path, body, timeout_s=RENEW_S + ASK_S, line=self._line)
+            reply = self._client.call("POST", path, body, timeout_s=wait_s + ASK_S, line=line)
             self.recalled, self.unreachable = bool(reply.get("recalled")), False
+            self._confirmed = time.time()
         except Unreachable:
             self.unreachable |= not self._changed.is_set()
         except BrokerError as error:
             self.lost = error.status == 404
-        return time.monotonic() - began >= RENEW_S / 2

@@ -55,7 +55,7 @@ def _devices(value: object) -> object:
             raise ValueError(
                 f'{item} is a number, and programs number cards differently. Use the id that "{APP} status" shows'
             )
-    return [device_id(item) for item in items]
+    return [device_id(str(item)) for item in items]
 
 
 def _arguments(value: object) -> object:

@@ -44,6 +44,14 @@ def config_path(given: str | None = None) -> Path:
     return Path(chosen).expanduser().absolute() if chosen else _default_path()
 
 
+def stamp(path: Path) -> int | None:
+    """Return a value that changes when the file is written."""
+    try:
+        return path.stat().st_mtime_ns
+    except OSError:
+        return None
+
+
 def token() -> str | None:
     return os.environ.get("VRAM_BROKER_TOKEN", "").strip() or None
 

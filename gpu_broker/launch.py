@@ -2,6 +2,9 @@
 
 The portable Windows Python ignores the working folder and PYTHONPATH, so the package is loaded from where this file
 lies. That also keeps an unrelated installed `gpu_broker` from being taken for it.
+
+With --detach first, it starts the command as an orphan and prints its process id: a launcher that kills ComfyUI's
+whole process tree then misses the broker, which is what restores the LLM afterwards.
 """
 
 import importlib
@@ -16,4 +19,8 @@ if __name__ == "__main__":
     assert spec and spec.loader
     sys.modules["gpu_broker"] = package = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(package)
+    if sys.argv[1:2] == ["--detach"]:
+        command = [sys.executable, *(["-s"] if sys.flags.no_user_site else []), __file__, *sys.argv[2:]]
+        print(importlib.import_module("gpu_broker.processes").start_detached(command, log=sys.stderr).pid)
+        sys.exit()
     sys.exit(importlib.import_module("gpu_broker.cli").main())

@@ -6,13 +6,14 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 
 def start_detached(
     arguments: Sequence[str],
     *,
-    log: IO[bytes] | None = None,
+    log: IO[Any] | None = None,
+    capture: bool = False,
     cwd: Path | None = None,
     env: Mapping[str, str] | None = None,
 ) -> subprocess.Popen[bytes]:
@@ -22,7 +23,7 @@ def start_detached(
         return subprocess.Popen(
             arguments,
             stdin=subprocess.DEVNULL,
-            stdout=log,
+            stdout=subprocess.PIPE if capture else log,
             stderr=log,
             cwd=cwd,
             env=env,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -18,7 +19,9 @@ import requests
 from . import parts
 
 T = TypeVar("T")
+P = TypeVar("P", bound="Program")
 CHAT, VISION, EMBED = "chat:latest", "looker:latest", "embed:latest"
+TEMPLATE_CHECKPOINT = "v1-5-pruned-emaonly-fp16.safetensors"
 CHAT_TEMPLATE = (
     "{{ range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}<|im_end|>\n{{ end }}<|im_start|>assistant\n"
 )
@@ -70,6 +73,17 @@ class Program:
         self.command: Sequence[str | Path] = ()
         self.env = clean_env()
         self.process: subprocess.Popen[bytes] | None = None
+
+    def __enter__(self: P) -> P:
+        try:
+            self.start()
+        except BaseException:
+            self.stop()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
 
     def answers(self) -> bool:
         try:
@@ -220,12 +234,13 @@ class ComfyUI(Program):
     ) -> None:
         super().__init__(folder)
         checkpoint = checkpoint or parts.checkpoint()
-        self.checkpoint = checkpoint.name
+        self.checkpoint = TEMPLATE_CHECKPOINT if checkpoint.name == "noise.safetensors" else checkpoint.name
         name = "vram-broker" if pack == parts.ROOT else pack.name
-        for link, target in {f"custom_nodes/{name}": pack, f"models/checkpoints/{checkpoint.name}": checkpoint}.items():
+        for link, target in {f"custom_nodes/{name}": pack, f"models/checkpoints/{self.checkpoint}": checkpoint}.items():
             (folder / link).parent.mkdir(parents=True, exist_ok=True)
             (folder / link).symlink_to(target)
-        (folder / "input").mkdir(exist_ok=True)
+        shutil.copytree(parts.PICTURES, folder / "input")
+        shutil.copy(parts.PICTURES / "cat.jpg", folder / "input" / "example.png")  # the name that the templates use
         self.command = (
             *(python or parts.comfyui_python(), parts.comfyui(version) / "main.py", "--disable-api-nodes"),
             *("--listen", "127.0.0.1", "--port", str(self.port), "--base-directory", folder),

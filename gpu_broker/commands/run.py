@@ -26,12 +26,11 @@ def _terminal_sends(number: int) -> bool:
     """Whether the program gets this signal from the terminal too. A second Ctrl-C would cut its clean-up short."""
     if sys.platform == "win32":
         return number != signal.SIGTERM
-    else:
-        if number in (signal.SIGINT, signal.SIGQUIT):
-            for descriptor in range(3):
-                with contextlib.suppress(OSError):
-                    return os.tcgetpgrp(descriptor) == os.getpgrp()
-        return False
+    if number in (signal.SIGINT, signal.SIGQUIT):
+        for descriptor in range(3):
+            with contextlib.suppress(OSError):
+                return os.tcgetpgrp(descriptor) == os.getpgrp()
+    return False
 
 
 def _run(program: list[str], env: dict[str, str]) -> int:

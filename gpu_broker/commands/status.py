@@ -48,6 +48,8 @@ def render(status: Json) -> str:
     source = "a grant" if status["grants"] else f"the schedule, {status['window']}"
     owed = [[debt["model"], debt["server"], debt["waiting_for"] or "its load to finish"] for debt in status["owed"]]
     problems = [status["journal_problem"], *(server["problem"] for server in status["servers"])]
+    if status["config_changed"]:
+        problems.append(f"{status['config']} has changed. Restart the broker to use it.")
     parts = [
         headline(status),
         _table(("DEVICE", "IN USE", "LEVEL", "LEASE", "ID"), list(map(_device, status["devices"]))),

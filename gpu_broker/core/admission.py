@@ -68,9 +68,10 @@ class _Pass:
         full = server.rules.max_concurrent is not None and server.running >= server.rules.max_concurrent
         asked, obstacle = request.load, self._device_obstacle(request)
         if obstacle and obstacle.lease and not full:
-            for request.load in request.fallbacks:
+            for smaller in request.fallbacks:
+                request.load = smaller
                 if not self._device_obstacle(request):
-                    self._admit(request, fallback=request.load.model)
+                    self._admit(request, fallback=smaller.model)
                     return
             request.load = asked
         request.behind = obstacle.lease if obstacle else None

@@ -21,7 +21,7 @@ from ..core.facts import Load, Recipe, Resident
 ASK_S = 5
 LOAD_S = 600
 FILE_MARGIN = 1.2  # a loaded model holds its cache and buffers as well as its weights
-WINDOWS_REFUSAL_S = 0.5  # Windows retries a refused connection for two seconds before it says so
+WINDOWS_REFUSAL_S = 0.25  # Windows retries a refused connection for two seconds before it says so
 
 
 class ServerError(Exception):
@@ -51,6 +51,7 @@ class Offer:
     aliases: Sequence[str] = ()
     vision: bool | None = None  # None: the server does not say
     file_mib: int | None = None
+    quantization: str = ""
     remote: bool = False  # the server passes its requests on to a cloud
 
     @property

@@ -34,7 +34,7 @@ class Discovery:
         self._retry_at: dict[str, float] = {}
 
     def _adapter(self, name: str, kind: str, url: str) -> Adapter:
-        table = {"kind": kind, "url": url} | ({} if is_local(url) else {"devices": []})
+        table: dict[str, object] = {"kind": kind, "url": url} | ({} if is_local(url) else {"devices": []})
         return make_adapter(name, ServerConfig.model_validate(table), self._http, self._config_path)
 
     async def identify(self, url: str) -> str | None:

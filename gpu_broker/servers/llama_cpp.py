@@ -11,6 +11,7 @@ import contextlib
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
@@ -31,7 +32,7 @@ ASLEEP, ASLEEP_MIB = "asleep", 600
 
 
 def _argument(arguments: Sequence[str], *names: str) -> str:
-    return next((value for name, value in zip(arguments, arguments[1:], strict=False) if name in names), "")
+    return next((value for name, value in pairwise(arguments) if name in names), "")
 
 
 class LlamaCpp(Command):

@@ -154,7 +154,10 @@ class Ollama(Adapter):
             entries = (await self.ask("GET", "/api/tags"))["models"] or []
             self._remote = {entry["name"] for entry in entries if entry.get("remote_host")}
             self._digests = {entry["name"]: entry.get("digest", "") for entry in entries}
-            self.offers = {e["name"]: Offer(e["name"], file_mib=to_mib(e["size"])) for e in entries}
+            self.offers = {}
+            for entry in entries:
+                quantization = (entry.get("details") or {}).get("quantization_level", "")
+                self.offers[entry["name"]] = Offer(entry["name"], (), None, to_mib(entry["size"]), quantization)
 
     async def catalog(self) -> list[Offer]:
         await self.refresh()

@@ -178,11 +178,13 @@ class Api:
         return {"type": "status", "status": views.status(self.broker, queue_limit=PUSHED_QUEUE)}
 
     async def events(self, request: web.Request) -> web.StreamResponse:
+        if self.state.stopping:
+            raise Refusal(503, "stopping", "The broker is stopping.")
         stream = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
         with self.broker.feed.subscription() as inbox, contextlib.suppress(ConnectionError, asyncio.TimeoutError):
             await stream.prepare(request)
             data: bytes | None = encode(self.status_event())
-            while data and not self.state.stopping:
+            while data:
                 await asyncio.wait_for(stream.write(data), 4 * PING_S)
                 try:
                     data = await asyncio.wait_for(inbox.get(), PING_S)

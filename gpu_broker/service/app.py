@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import errno
 import signal
-import socket
-import sys
 import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -17,40 +14,22 @@ import aiohttp
 from aiohttp import web
 
 from .. import __version__
-from ..addresses import is_loopback, listen_url
+from ..addresses import listen_url
 from ..config import Config
-from ..config_file import ConfigError, token
+from ..config_file import token
 from . import limits
 from .api import Api
 from .broker import Broker
 from .errors import Refusal
 from .feed import log
 from .guards import Guard
+from .ports import BACKLOG, allow_many_connections, bind
 from .proxy import Proxy, plain_path
 
 UNUSED_S = 30 * 60
-BACKLOG = 4096
 PUSH_S = (0.25, 1.0)  # while anything is going on, and while nothing is
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
-
-
-def _bind(address: tuple[str, int], config_path: Path) -> socket.socket:
-    """Take a port. This comes before the journal is read, so it also keeps a second broker out."""
-    if not is_loopback(address[0]) and not token():
-        raise ConfigError(
-            f"Listening on {address[0]} would let other machines in. Set VRAM_BROKER_TOKEN to a long random text, "
-            f"or listen on 127.0.0.1 in {config_path}."
-        )
-    try:
-        family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
-        return socket.create_server(address, family=family, backlog=BACKLOG)
-    except OSError as error:
-        taken = error.errno == errno.EADDRINUSE
-        cause = "another broker or some other program has that port" if taken else error.strerror
-        raise ConfigError(
-            f"Cannot listen on {address[0]}:{address[1]}: {cause}. Change listen in {config_path}."
-        ) from None
 
 
 def _application(broker: Broker, guard: Guard, proxy: Proxy, api: Api, own_server: str | None) -> web.Application:
@@ -130,16 +109,6 @@ async def _until_stopped(broker: Broker, api: Api) -> None:
             await asyncio.wait_for(broker.stop_asked.wait(), PUSH_S[0] if active else PUSH_S[1])
 
 
-def _allow_many_connections() -> None:
-    if sys.platform != "win32":
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        wanted = 4 * limits.WAITERS if hard == resource.RLIM_INFINITY else min(hard, 4 * limits.WAITERS)
-        with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
-
-
 def _stop_on_signals(broker: Broker) -> None:
     """The first signal stops the broker gently, and a second at once."""
     loop = asyncio.get_running_loop()
@@ -155,8 +124,8 @@ def _stop_on_signals(broker: Broker) -> None:
 
 async def serve(config: Config, config_path: Path, *, autostarted: bool = False) -> None:
     own_ports = {name: server.listen for name, server in (config.servers or {}).items() if server.listen}
-    sockets = {name: _bind(address, config_path) for name, address in [(None, config.listen), *own_ports.items()]}
-    _allow_many_connections()
+    sockets = {name: bind(address, config_path) for name, address in [(None, config.listen), *own_ports.items()]}
+    allow_many_connections()
     # llama-server drops an idle connection after 5 s, and a request sent just then would be lost.
     connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=4)
     async with aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar()) as http:

@@ -13,6 +13,7 @@ from typing import Any
 import aiohttp
 
 from ..config import Config
+from ..config_file import stamp
 from ..core import effects as fx
 from ..core import events as ev
 from ..core.arbiter import Arbiter
@@ -43,6 +44,7 @@ class Broker:
         self.adapters: dict[str, Adapter] = {}
         self.driver, self.feed, self.journal = workers.Driver(), Feed(), Journal(config.state_dir)
         self.journal_problem = ""
+        self.config_stamp = stamp(config_path)
         self.stop_asked = asyncio.Event()
         self.proxied_for_others = False
         self.last_used = self.state.now = time.monotonic()
@@ -101,7 +103,8 @@ class Broker:
 
     async def decide(self, event: ev.Event, waiter_id: str) -> Verdict:
         """Dispatch an event that asks for something, and wait for the arbiter's answer."""
-        verdict = self._verdicts[waiter_id] = asyncio.get_running_loop().create_future()
+        verdict: asyncio.Future[Verdict] = asyncio.get_running_loop().create_future()
+        self._verdicts[waiter_id] = verdict
         try:
             self.dispatch(event)
             return await verdict
@@ -215,7 +218,8 @@ class Broker:
         if device is None:
             return
         reading = device.reading
-        text = f"{reading.name} is at level {change.level}: {format_mib(reading.free_mib)} of {format_mib(reading.total_mib)} free."
+        free = f"{format_mib(reading.free_mib)} of {format_mib(reading.total_mib)} free"
+        text = f"Memory use on {reading.name} is {change.level}" + ("." if reading.free_mib is None else f": {free}.")
         rising = change.level in LEVELS[1:] and change.previous not in LEVELS[LEVELS.index(change.level) :]
         self.feed.tell(
             "level", text, warning=rising, device=change.device, level=change.level, previous=change.previous
@@ -232,6 +236,7 @@ class Broker:
     async def wind_down(self) -> None:
         """Turn waiters away, and let answers, evictions and restores under way finish."""
         self.dispatch(ev.Stopping())
+        self.feed.tell("stopping", "The broker is stopping.")
         self.feed.close()
         for news in [news for renewal in self.renewals.values() for news in renewal]:
             news.set()

@@ -10,6 +10,7 @@ from urllib.parse import quote
 
 from .. import __version__
 from ..addresses import listen_url
+from ..config_file import stamp
 from ..core import forecast, placement, restores
 from ..core.facts import ModelKey
 from ..core.jobs import Job
@@ -93,6 +94,7 @@ def status(broker: Broker, *, queue_limit: int | None = None) -> Json:
         "pid": os.getpid(),
         "autostarted": broker.autostarted,
         "config": str(broker.config_path),
+        "config_changed": stamp(broker.config_path) != broker.config_stamp,
         "devices": [_device(state, device) for device in state.devices.values()],
         "servers": [_server(broker, adapter) for adapter in broker.adapters.values()],
         "leases": [

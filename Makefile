@@ -1,0 +1,42 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/ready
+
+.PHONY: demo test lint unit soak bench workflows
+
+demo: $(READY)
+	@$(BIN)/python -m rig.demo
+
+test: lint
+	$(BIN)/python -m rig.setup
+	$(BIN)/pytest
+
+unit: $(READY)
+	$(BIN)/pytest tests/unit tests/service
+
+# The pack's root is a package, and the checkout's folder need not have a name that Python allows.
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --explicit-package-bases rig benchmarks
+	@set -e; scratch=$$(mktemp -d); trap 'rm -r "$$scratch"' EXIT; cd "$$scratch"; ln -s "$(CURDIR)" vram_broker_pack; \
+	for platform in linux win32; do \
+	  echo "mypy --platform $$platform"; \
+	  "$(CURDIR)/$(BIN)/mypy" --config-file vram_broker_pack/pyproject.toml --cache-dir "$(CURDIR)/.mypy_cache/$$platform" \
+	    --platform $$platform $(addprefix vram_broker_pack/,__init__.py nodes server_ext gpu_broker); \
+	done
+
+soak: $(READY)
+	SOAK_FAULTS=$(or $(FAULTS),200) SOAK_SEED=$(or $(SEED),1) $(BIN)/pytest -s tests/real/test_soak.py
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks $(ARGS)
+
+workflows: $(READY)
+	$(BIN)/python -m rig.templates
+
+$(READY): pyproject.toml
+	@echo "Setting up .venv ..."
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch $@

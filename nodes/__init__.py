@@ -1,0 +1,3 @@
+"""One file a node."""
+
+CATEGORY = "VRAM Broker"

@@ -1,0 +1,24 @@
+"""What ComfyUI loads."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+from comfy_api.latest import ComfyExtension
+
+from ..server_ext import hooks, listener, routes
+from .acquire_gpu import AcquireGPU
+from .caption import LlamaCppVisionCaption
+from .free_vram import FreeVRAM
+from .release_gpu import ReleaseGPU
+
+
+class Extension(ComfyExtension):
+    async def on_load(self) -> None:
+        hooks.install()
+        routes.install()
+        threading.Thread(target=listener.listen, name="vram-broker-events", daemon=True).start()
+
+    async def get_node_list(self) -> list[Any]:
+        return [LlamaCppVisionCaption, AcquireGPU, ReleaseGPU, FreeVRAM]

@@ -1,0 +1,99 @@
+"""FreeVRAM."""
+
+from __future__ import annotations
+
+import gc
+import uuid
+from typing import Any
+
+from comfy_api.latest import io, ui
+
+from ..gpu_broker.client import Client
+from ..gpu_broker.errors import UserError
+from ..gpu_broker.units import format_mib
+from ..server_ext import host, launcher, prompts
+from ..server_ext.keeper import keeper, on_wait
+from . import CATEGORY
+
+REPORT_ON_SHOW = ("PreviewAny", 1)
+LEFTOVER_MIB = 64
+
+
+def _free_comfyui() -> list[str]:
+    host.show("Unloading ComfyUI's models")
+    loaded, before = host.loaded_weights(), host.free_mib()
+    gc.collect()
+    keeper.free()
+    names = ", ".join(weights.name for weights in loaded)
+    if host.on_cpu():
+        unloaded = f"unloaded {names}" if names else "no model was loaded"
+        return [f"ComfyUI: {unloaded}. It runs on the CPU, so there was no video memory to free."]
+    freed = format_mib(max(0, host.free_mib() - before))
+    lines = [f"ComfyUI: freed {freed}" + (f" by unloading {names}." if names else "; no model was loaded.")]
+    if stuck := ", ".join(weights.name for weights in loaded if not weights.movable):
+        lines.append(f"Not freed before the prompt ends: {stuck}, which --highvram or --gpu-only keeps on the GPU.")
+    elif (left := host.tensors_mib()) > LEFTOVER_MIB:
+        lines.append(f"Not freed: {format_mib(left)} that other nodes keep on the GPU.")
+    return lines
+
+
+def _evict_llms() -> list[str]:
+    def evict(client: Client) -> list[str]:
+        host.show("Waiting for the LLMs to unload")
+        evicted = ", ".join(entry["model"] for entry in client.evict(host.own_device(), on_wait=on_wait))
+        stayed = [
+            f"{model['name']} ({'on the keep list' if model['kept'] else 'not on this device'})"
+            for server in client.status()["servers"]
+            for model in server["models"]
+        ]
+        lines = [f"LLMs: evicted {evicted}." if evicted else "LLMs: none was there to evict."]
+        return [*lines, f"Still loaded: {', '.join(stayed)}."] if stayed else lines
+
+    try:
+        return launcher.use(evict, host.check_cancel)
+    except UserError as error:
+        host.warn(f"The LLMs could not be evicted. {error}")
+        return [f"LLMs: could not be evicted. {error}"]
+
+
+class FreeVRAM(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        any_type = io.MatchType.Template("value")
+        return io.Schema(
+            node_id="FreeVRAM",
+            display_name="Free VRAM",
+            category=CATEGORY,
+            description="Unloads ComfyUI's models, the LLMs or both, and reports what that freed.",
+            inputs=[
+                io.MatchType.Input("value", template=any_type, optional=True, tooltip="Free once this is ready."),
+                io.Boolean.Input("comfyui", default=True, optional=True, tooltip="Unload ComfyUI's own models."),
+                io.Boolean.Input(
+                    "llms", default=False, optional=True, tooltip="Evict the LLMs. They stay out until the next chat."
+                ),
+            ],
+            outputs=[
+                io.MatchType.Output(
+                    any_type, display_name="value", is_output_list=True, tooltip="The value, unchanged."
+                ),
+                io.String.Output(display_name="report", tooltip="What was freed, and what could not be."),
+            ],
+            hidden=[io.Hidden.unique_id],
+            is_output_node=True,
+            is_input_list=True,
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, **_: Any) -> str:
+        """Run every time, unless that would make the nodes behind this one run again too."""
+        graph = keeper.running.graph if keeper.running else {}
+        feeds_work = any(user != REPORT_ON_SHOW for user in prompts.consumers(graph, cls.hidden.unique_id))
+        return "" if feeds_work else uuid.uuid4().hex
+
+    @classmethod
+    def execute(cls, **inputs: list[Any]) -> io.NodeOutput:
+        lines = _free_comfyui() if inputs.get("comfyui", [True])[0] else []
+        lines += _evict_llms() if inputs.get("llms", [False])[0] else []
+        report = "\n".join(lines) or "Nothing was freed: comfyui and llms are both off."
+        host.show(report)
+        return io.NodeOutput(inputs.get("value", [None]), report, ui=ui.PreviewText(report))

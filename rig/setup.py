@@ -1,0 +1,30 @@
+"""Set up every part that the tests use, so that the progress shows and no test times out on a download."""
+
+from __future__ import annotations
+
+import sys
+
+from . import parts
+from .browser import chromium
+
+
+def main() -> None:
+    for version in parts.OLLAMA_VERSIONS:
+        parts.ollama(version)
+    for version in parts.COMFYUI_ARCHIVES:
+        parts.comfyui(version)
+    for kind in parts.MODELS:
+        parts.gguf(kind)
+    parts.llama_server()
+    parts.checkpoint()
+    parts.kustomize()
+    parts.comfy_cli()
+    parts.oldest_python()
+    chromium()
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except parts.RigError as error:
+        sys.exit(str(error))

@@ -1,0 +1,135 @@
+"""Write workflows/*.json and their thumbnails from the API twins, by laying each out in the real frontend."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from PIL import Image, ImageDraw, ImageFont, ImageOps
+
+from gpu_broker import __version__
+
+from . import parts
+from .browser import frontend
+from .running import Broker, ComfyUI
+
+WORKFLOWS = parts.ROOT / "workflows"
+CAPTION_NOTE = (
+    "You need a vision model in Ollama, llama.cpp, llama-swap or LM Studio; for example, run "
+    "`ollama pull qwen2.5vl:7b`. With **server** and **model** on auto, the node finds it. "
+)
+RENDER_NOTE = (
+    "Choose a checkpoint that you have. **Acquire GPU** makes the LLM step aside before it loads, and **Release GPU** "
+    "brings the LLM back as soon as the queue is empty. "
+)
+
+Group = tuple[str, list[list[str]]]  # a title, and columns of node ids
+HAND_OVER: Group = ("Hand over the GPU", [["3", "4"]])
+RENDER: Group = ("Render", [["5", "6", "7"], ["8", "9"]])
+GIVE_BACK: Group = ("Give it back", [["10", "11"]])
+
+
+@dataclass
+class Template:
+    title: str
+    note: str
+    pictures: list[str]
+    groups: list[Group]
+
+
+TEMPLATES = {
+    "picture_to_prompt": Template(
+        "Picture to SD prompt",
+        f"Choose a picture and run. {CAPTION_NOTE}",
+        ["cat"],
+        [("Picture", [["1"]]), ("Caption", [["2"], ["3"]])],
+    ),
+    "picture_to_new_picture": Template(
+        "Picture to new picture",
+        f"{CAPTION_NOTE}\n\n{RENDER_NOTE}A new sampler seed reuses the caption.",
+        ["coffee"],
+        [("Describe the picture", [["1"], ["2"]]), HAND_OVER, RENDER, GIVE_BACK],
+    ),
+    "pictures_to_tags": Template(
+        "Pictures to tags",
+        f"Connect more pictures to **Create List**; the model loads once for all of them. {CAPTION_NOTE}",
+        ["cat", "coffee"],
+        [("Pictures", [["1", "2"], ["3"]]), ("Tags", [["4"], ["5"]])],
+    ),
+    "text_to_image_with_handover": Template(
+        "Text to image, with hand-over",
+        f"{RENDER_NOTE}Workflows without these two nodes are protected as well; the LLM then returns after 20 s.",
+        [],
+        [HAND_OVER, RENDER, GIVE_BACK],
+    ),
+}
+
+LAY_OUT = """async ({ name, prompt, note, groups, version }) => {
+  await app.loadApiJson(prompt, name);
+  const graph = app.graph, width = 340, gap = 30, top = 240;
+  const heights = { LoadImage: 340, SaveImage: 380, LlamaCppVisionCaption: 660, CLIPTextEncode: 150, PreviewAny: 240 };
+  let x = 0;
+  for (const [title, columns] of groups) {
+    const left = x;
+    let bottom = 0;
+    for (const column of columns) {
+      let y = top + 90;
+      for (const node of column.map((id) => graph.getNodeById(id))) {
+        node.pos = [x + gap / 2, y];
+        node.setSize([width, Math.max(heights[node.type] ?? 0, node.computeSize()[1])]);
+        if (node.constructor.category === "VRAM Broker") Object.assign(node.properties, { cnr_id: "vram-broker", ver: version });
+        y += node.size[1] + 60;
+      }
+      bottom = Math.max(bottom, y - 40);
+      x += width + gap;
+    }
+    const group = new LiteGraph.LGraphGroup(title);
+    group.pos = [left, top];
+    group.size = [x - left, bottom - top];
+    graph.add(group);
+    x += gap;
+  }
+  const card = LiteGraph.createNode("MarkdownNote");
+  graph.add(card);
+  Object.assign(card, { title: "How to use it", pos: [0, 50] });
+  card.setSize([740, 160]);
+  card.widgets[0].value = note;
+  const { workflow } = await app.graphToPrompt();
+  delete workflow.id;
+  workflow.extra = { ds: { scale: Math.min(0.85, 1450 / x), offset: [140, 120] } };
+  return workflow;
+}"""
+
+
+def thumbnail(template: Template, side: int = 400) -> Image.Image:
+    image = Image.new("RGB", (side, side), "#1d2533")
+    draw = ImageDraw.Draw(image)
+    for index, name in enumerate(template.pictures):
+        width = side // len(template.pictures)
+        with Image.open(parts.PICTURES / f"{name}.jpg") as picture:
+            image.paste(ImageOps.fit(picture, (width, side - 80)), (index * width, 0))
+    if not template.pictures:
+        for row, (label, colour) in enumerate([("LLM", "#35a96b"), ("ComfyUI", "#4c8dff"), ("LLM", "#35a96b")]):
+            draw.rounded_rectangle((40 + 70 * row, 45 + 85 * row, 220 + 70 * row, 105 + 85 * row), 14, colour)
+            draw.text((130 + 70 * row, 75 + 85 * row), label, "white", ImageFont.load_default(30), "mm")
+    draw.text((side // 2, side - 40), template.title, "white", ImageFont.load_default(26), "mm")
+    return image
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        broker = Broker(Path(folder, "broker"), "[comfyui]\nautostart = false\n[servers]")
+        with ComfyUI(Path(folder, "comfyui"), broker.config) as comfy, frontend(comfy) as page:
+            for name, template in TEMPLATES.items():
+                prompt = json.loads((WORKFLOWS / "api" / f"{name}.json").read_text())
+                details = {"name": name, "prompt": prompt, "version": __version__}
+                workflow = page.evaluate(LAY_OUT, details | {"note": template.note, "groups": template.groups})
+                (WORKFLOWS / f"{name}.json").write_text(json.dumps(workflow, indent=2) + "\n")
+                thumbnail(template).save(WORKFLOWS / f"{name}.jpg", quality=85)
+                print(f"Wrote workflows/{name}.json and .jpg")
+
+
+if __name__ == "__main__":
+    main()

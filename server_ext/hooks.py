@@ -1,0 +1,72 @@
+"""The three places where the pack wraps ComfyUI: loading weights, and the start and the end of a prompt."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from typing import Any
+
+import comfy.model_management as management
+from server import PromptServer
+
+from . import host, prompts
+from .keeper import keeper, settings
+
+
+class LoadHook:
+    """Wraps load_models_gpu, which all of ComfyUI's weights pass on their way to a device."""
+
+    def __init__(self) -> None:
+        self._wrapper: Any = None
+        self._warned = False
+
+    def wrap(self) -> None:
+        inner = management.load_models_gpu
+
+        @functools.wraps(inner)
+        def load_models_gpu(models: Any, *arguments: Any, **options: Any) -> Any:
+            models = list(models)
+            required = arguments[0] if arguments else options.get("memory_required", 0)
+            with keeper.loading(host.needs_mib(models, required or 0)):
+                return inner(models, *arguments, **options)
+
+        management.load_models_gpu = self._wrapper = load_models_gpu
+
+    def check(self) -> None:
+        """Wrap again if something has taken our place. Passing two of our wrappers does no harm."""
+        if management.load_models_gpu is not self._wrapper:
+            self.wrap()
+            if not self._warned:
+                self._warned = True
+                host.log.warning("VRAM Broker: another node pack replaced load_models_gpu, so it was wrapped again.")
+
+
+def install() -> None:
+    queue = PromptServer.instance.prompt_queue
+    get, task_done, load_hook = queue.get, queue.task_done, LoadHook()
+
+    def get_and_tell(*arguments: Any, **options: Any) -> Any:
+        taken = get(*arguments, **options)
+        if taken is not None:
+            try:
+                graph = taken[0][2]
+                for node_id in prompts.nodes_of(graph, "FreeVRAM"):
+                    graph[node_id].pop("is_changed", None)  # a prompt from a saved PNG carries an old fingerprint
+                load_hook.check()
+                keeper.prompt_started(graph)
+            except Exception:  # noqa: BLE001 - an error here would end ComfyUI's only worker
+                host.log.exception("VRAM Broker could not read the prompt.")
+        return taken
+
+    def task_done_and_tell(*arguments: Any, **options: Any) -> Any:
+        result = task_done(*arguments, **options)
+        try:
+            keeper.prompt_ended()
+        except Exception:  # noqa: BLE001
+            host.log.exception("VRAM Broker could not give the GPU back cleanly.")
+        return result
+
+    keeper.settings = settings()
+    load_hook.wrap()
+    queue.get, queue.task_done = get_and_tell, task_done_and_tell
+    threading.Thread(target=keeper.watch, name="vram-broker-keeper", daemon=True).start()

@@ -1,0 +1,135 @@
+"""Reaching the broker, and starting one if none answers."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, TypeVar
+
+import psutil
+
+from ..gpu_broker import __version__
+from ..gpu_broker.client import BrokerError, Client, Json, Unreachable
+from ..gpu_broker.config import Config
+from ..gpu_broker.config_file import ConfigError, config_path, load_config
+from ..gpu_broker.processes import start_detached
+
+T = TypeVar("T")
+Tick = Callable[[], None]
+
+SCRIPT = Path(__file__).resolve().parent.parent / "gpu_broker" / "launch.py"
+START_S = 30
+RIVAL_S = 2  # another ComfyUI's broker may have won the port, and be about to answer
+LOG_BYTES = 1 << 20
+
+_starting = threading.Lock()
+
+
+def _may_start(config: Config) -> bool:
+    return config.comfyui.autostart and not os.environ.get("VRAM_BROKER_URL")
+
+
+def answers(client: Client) -> bool:
+    try:
+        return "service" in client.call("GET", "/healthz", timeout_s=0.5)
+    except BrokerError:
+        return False
+
+
+def _open_log(config: Config) -> IO[bytes]:
+    path = config.state_dir / "broker.log"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path.open("w+b" if path.exists() and path.stat().st_size > LOG_BYTES else "a+b")
+    except OSError:
+        return tempfile.TemporaryFile()
+
+
+def _is_running(pid: bytes) -> bool:
+    try:
+        return psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE
+    except (ValueError, psutil.Error):
+        return False
+
+
+def _launch(client: Client, config: Config, tick: Tick) -> None:
+    # ComfyUI rewrites these for itself, and a server's start command must not inherit that.
+    env = {k: v for k, v in os.environ.items() if k not in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")}
+    if env.get("VRAM_BROKER_CONFIG"):
+        env["VRAM_BROKER_CONFIG"] = str(config_path())
+    python = [sys.executable, *(["-s"] if sys.flags.no_user_site else [])]
+    with _open_log(config) as log:
+        begins_at = log.seek(0, os.SEEK_END)
+        command = [*python, str(SCRIPT), "--detach", "serve", "--autostarted"]
+        try:  # not in the pack's folder, which Windows could then not update
+            starter = start_detached(command, log=log, capture=True, env=env, cwd=Path(tempfile.gettempdir()))
+        except OSError as error:
+            raise Unreachable(f"The broker could not be started: {error}.") from None
+        pid, deadline = starter.communicate()[0], time.monotonic() + START_S
+        while time.monotonic() < deadline:
+            if answers(client):
+                return
+            if not _is_running(pid):
+                deadline = min(deadline, time.monotonic() + RIVAL_S)
+            tick()
+            time.sleep(0.03)
+        log.seek(begins_at)
+        said = log.read().decode(errors="replace").strip().rpartition("\n")[2].removeprefix("vram-broker: ")
+    raise Unreachable(f"The broker could not be started. {said or f'It did not answer within {START_S} s.'}")
+
+
+def ensure(tick: Tick = lambda: None) -> Client:
+    """Return a client of a broker that answers, or raise Unreachable or ConfigError."""
+    client, config = Client(), load_config()
+    while not _starting.acquire(timeout=0.1):
+        tick()
+    try:
+        if not answers(client):
+            if not _may_start(config):
+                raise Unreachable(f'No broker answers at {client.url}, and autostart is off. Run "vram-broker serve".')
+            _launch(client, config, tick)
+    finally:
+        _starting.release()
+    return client
+
+
+def use(work: Callable[[Client], T], tick: Tick) -> T:
+    """Do the work with the broker, and do it again if the broker was away, went away or was being replaced."""
+    client = Client()
+    for _ in range(2):
+        try:
+            return work(client)
+        except BrokerError as error:
+            if not isinstance(error, Unreachable) and error.code != "stopping":
+                raise
+            while error.code == "stopping" and answers(client):
+                tick()
+                time.sleep(0.1)
+        client = ensure(tick)
+    return work(client)
+
+
+def is_outdated(status: Json) -> bool:
+    """Whether an idle broker that a pack started has older code or an older config than a new one would."""
+    busy = status["leases"] or status["queue"] or any(server["running"] for server in status["servers"])
+    restoring = any(debt["waiting_for"] is None for debt in status["owed"])
+    older = [int(n) for n in status["version"].split(".")] < [int(n) for n in __version__.split(".")]
+    if busy or restoring or not status["autostarted"] or not (older or status["config_changed"]):
+        return False
+    with contextlib.suppress(ConfigError):
+        return _may_start(load_config())
+    return False
+
+
+def replace(client: Client) -> None:
+    with _starting:
+        client.stop()
+        while answers(client):
+            time.sleep(0.05)
+    ensure()

@@ -1,0 +1,45 @@
+"""Follows the broker's events for the panel, and keeps a broker that the pack started alive and up to date."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+
+from ..gpu_broker.client import Client
+from ..gpu_broker.errors import UserError
+from ..gpu_broker.summary import headline
+from . import host, launcher
+
+RECONNECT_S = 1.0
+
+
+def _follow() -> bool:
+    """Pass events on until the broker goes away, and return whether the pack should start another."""
+    client, ours, heard = Client(), False, False
+    for event in client.events():
+        heard = True
+        if event["type"] == "status":
+            ours = event["status"]["autostarted"]
+            if launcher.is_outdated(event["status"]):
+                launcher.replace(client)
+                return False
+            event["status"]["headline"] = headline(event["status"])
+        ours &= event["type"] != "stopping"  # someone meant it to stop
+        host.send(event)
+    if heard:
+        host.send({"type": "offline"})
+    return ours
+
+
+def listen() -> None:
+    should_start = True
+    while True:
+        if should_start:
+            try:
+                launcher.ensure()
+            except UserError as error:
+                host.log.warning("VRAM Broker: %s", error)
+        should_start = False
+        with contextlib.suppress(UserError, LookupError, ValueError):
+            should_start = _follow()
+        time.sleep(RECONNECT_S)

@@ -1,0 +1,99 @@
+"""The routes that the panel calls. They have no authentication, so none takes an address, a path or a command."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from aiohttp import web
+from server import PromptServer
+
+from ..gpu_broker.client import BrokerError, Client, Json
+from ..gpu_broker.config_file import config_path
+from ..gpu_broker.errors import UserError
+from ..gpu_broker.summary import headline
+from . import launcher
+from .keeper import CLIENT, keeper
+
+PREFIX = "/vram-broker/"
+BUSY = "ComfyUI is running a prompt. Try again when it has ended, or cancel it."
+
+
+def status(_: Json) -> Json:
+    answer = Client().status()
+    return answer | {"headline": headline(answer)}
+
+
+def doctor(_: Json) -> Json:
+    return Client().call("GET", "/v1/doctor", timeout_s=60)
+
+
+def models(_: Json) -> Json:
+    return {"servers": Client().models()}
+
+
+def start(_: Json) -> Json:
+    launcher.ensure()
+    return {"message": "The broker is running."}
+
+
+def free(_: Json) -> Json:
+    if not keeper.give_back_if_idle():
+        raise BrokerError(BUSY, 409, "busy")
+    return {"message": "ComfyUI has unloaded its models."}
+
+
+def evict(_: Json) -> Json:
+    names = ", ".join(entry["model"] for entry in Client().evict("all", wait_s=60))
+    return {"message": f"Evicted {names}." if names else "No LLM was there to evict."}
+
+
+def give_back(body: Json) -> Json:
+    free(body)
+    Client().call("POST", "/v1/restore")
+    return {"message": "The GPU is the LLMs' again."}
+
+
+def prefer(body: Json) -> Json:
+    """Make one side the only grant, or with no name leave it to the schedule."""
+    client, name = Client(), body.get("name")
+    now = client.status()
+    sides = [CLIENT, *(server["name"] for server in now["servers"])]
+    if name is not None and name not in sides:
+        raise BrokerError(f"name must be one of {', '.join(sides)}.", 400, "bad_input")
+    for granted in now["grants"]:
+        client.revoke(granted)
+    if name:
+        client.grant(name)
+    return {"message": f"{name or 'Nobody'} is preferred."}
+
+
+def _handler(action: Callable[[Json], Json]) -> Callable[[web.Request], Awaitable[web.Response]]:
+    async def handle(request: web.Request) -> web.Response:
+        try:
+            body: Any = {}
+            if request.method == "POST":
+                body = None
+                if request.content_type == "application/json":  # which a foreign page cannot send unasked
+                    with contextlib.suppress(ValueError, RecursionError):
+                        body = await request.json()
+            if not isinstance(body, dict):
+                raise BrokerError("Send a JSON object, as application/json.", 400, "bad_input")
+            return web.json_response(await asyncio.to_thread(action, body))
+        except UserError as error:
+            refusal = error if isinstance(error, BrokerError) and error.code else BrokerError("", 503, "no_broker")
+            problem = {"error": {"code": refusal.code, "message": str(error)}, "config": str(config_path())}
+            return web.json_response(problem, status=refusal.status or 503)
+
+    return handle
+
+
+def install() -> None:
+    routes = PromptServer.instance.routes
+    action: Callable[[Json], Json]
+    for action in (status, doctor, models):
+        routes.get(PREFIX + action.__name__)(_handler(action))
+    for action in (start, free, evict, give_back, prefer):
+        routes.post(PREFIX + action.__name__.replace("_", "-"))(_handler(action))

@@ -1,0 +1,55 @@
+// The only module with side effects: ComfyUI loads every file in this folder.
+import { app } from "../../scripts/app.js";
+import { api } from "../../scripts/api.js";
+import { decorateCaptionNode, decorateFreeNode } from "./canvas.js";
+import { h } from "./dom.js";
+import { Panel } from "./panel.js";
+import { Store } from "./store.js";
+
+const TOAST_TITLES = {
+  level: "Memory is running low",
+  spill: "A model spilled to the CPU",
+  restore_failed: "A model did not come back",
+  stranger: "A chat went past the proxy",
+  pack_warning: "VRAM Broker",
+};
+
+const store = new Store(api);
+
+function toast(severity, summary, detail) {
+  app.extensionManager.toast.add({ severity, summary, detail, life: severity === "success" ? 3000 : 10000 });
+}
+
+function toastFor(event) {
+  const lowMemory = ["high", "critical"].includes(event.level);
+  if (event.warning && Object.hasOwn(TOAST_TITLES, event.type) && (event.type !== "level" || lowMemory)) {
+    toast(event.type === "restore_failed" ? "error" : "warn", TOAST_TITLES[event.type], event.text);
+  }
+}
+
+app.registerExtension({
+  name: "vram-broker",
+
+  setup() {
+    document.head.append(h("link", { rel: "stylesheet", href: new URL("panel.css", import.meta.url) }));
+    api.addEventListener("vram-broker", ({ detail }) => {
+      toastFor(detail);
+      store.receive(detail);
+    });
+    api.addEventListener("reconnected", () => store.refresh());
+    const panel = new Panel(store, toast);
+    app.extensionManager.registerSidebarTab({
+      id: "vram-broker",
+      icon: "pi pi-microchip",
+      title: "VRAM",
+      tooltip: "VRAM Broker",
+      type: "custom",
+      render: (container) => panel.open(container),
+    });
+  },
+
+  nodeCreated(node) {
+    if (node.comfyClass === "LlamaCppVisionCaption") decorateCaptionNode(node, store);
+    if (node.comfyClass === "FreeVRAM") decorateFreeNode(node);
+  },
+});
