@@ -35,7 +35,7 @@ def _settings(shares: Mapping[str, int], cards: Sequence[Reading]) -> dict[str, 
     split = ",".join(f"{mib / total:.3f}" for mib in shares.values())
     others = sorted((card for card in cards if card.id not in shares), key=lambda card: (-fit.room_mib(card), card.id))
     return {
-        "ollama": f"{visible} {'OLLAMA_SCHED_SPREAD=1 ' if len(shares) > 1 else ''}ollama serve",
+        "ollama": f"{visible} ollama serve",
         "llama.cpp": f"{visible} llama-server --models-preset presets.ini --n-gpu-layers 999 "
         + (f"--split-mode layer --tensor-split {split}" if len(shares) > 1 else "--split-mode none"),
         "comfyui": f"CUDA_VISIBLE_DEVICES={others[0].id if others else next(iter(shares))} python main.py",

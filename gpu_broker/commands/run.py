@@ -34,15 +34,21 @@ def _terminal_sends(number: int) -> bool:
 
 
 def _run(program: list[str], env: dict[str, str]) -> int:
-    child = subprocess.Popen(program, env=env)
+    child: subprocess.Popen[bytes] | None = None
+    early: list[int] = []  # signals that came while the program was being started
 
     def pass_on(number: int, _: object) -> None:
-        if not _terminal_sends(number):
+        if child is None:
+            early.append(number)
+        elif not _terminal_sends(number):
             child.send_signal(number)
 
     for name in PASSED_ON:
-        if hasattr(signal, name):
+        if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:  # as under nohup
             signal.signal(getattr(signal, name), pass_on)
+    child = subprocess.Popen(program, env=env)
+    for number in early:
+        child.send_signal(signal.SIGTERM if sys.platform == "win32" else number)
     status = child.wait()
     return 128 - status if status < 0 else status
 

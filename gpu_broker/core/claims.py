@@ -12,6 +12,7 @@ from .facts import ModelKey
 from .state import NEVER, Claim, Device, Lease, Purpose, Request, State
 
 IDLE_MODEL_S = 10
+SILENCE_S = 20
 
 
 def choose_front(state: State, device: Device) -> None:
@@ -78,6 +79,8 @@ def advance(state: State, device: Device, claim: Claim) -> None:
         claim.waiting_for = f"{', '.join(map(str, leaving))} to unload"
     elif state.measured_epoch < claim.epoch or not state.is_fresh(servers):
         claim.waiting_for = "the servers to list their models"
+    elif silent := [name for name in servers if _fell_silent(state, name)]:
+        claim.waiting_for = f"{silent[0]} to answer"
     elif outflow.awaited_on(state, device) and (shortfall is None or shortfall > 0):
         claim.waiting_for = "the evicted memory to come back"
     elif claim.victims:
@@ -89,6 +92,12 @@ def advance(state: State, device: Device, claim: Claim) -> None:
             if state.servers[name].problem
         ]
         _grant(state, device, claim)
+
+
+def _fell_silent(state: State, server: str) -> bool:
+    """Whether a server has just stopped answering. It may be busy loading, so its last list is not to be trusted."""
+    since = state.servers[server].silent_since
+    return since is not None and state.now - since < SILENCE_S
 
 
 def _evict(state: State, device: Device, claim: Claim) -> None:
@@ -126,7 +135,7 @@ def _drain(state: State, device: Device, claim: Claim) -> str:
 
 def _reason_to_cut(state: State, request: Request, claim: Claim) -> str:
     drain_s = state.rules.drain_s
-    if request.priority < claim.priority:
+    if request.priority < claim.priority and state.now - request.started >= drain_s:
         return (
             f"it has priority {request.priority}, and ran for more than {drain_s:g} s past the request for the device"
         )

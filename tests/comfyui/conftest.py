@@ -1,0 +1,46 @@
+"""One real ComfyUI serves most tests. Each test gives it a new broker, on the same port."""
+
+import shutil
+
+import pytest
+
+from rig.running import Broker, ComfyUI, until
+from support.world import World
+
+NO_AUTOSTART = "[comfyui]\nautostart = false\n"
+
+
+@pytest.fixture(scope="session")
+def shared_broker(tmp_path_factory):
+    return Broker(tmp_path_factory.mktemp("broker"), f"{NO_AUTOSTART}[servers]")
+
+
+@pytest.fixture(scope="session")
+def shared_comfy(tmp_path_factory, shared_broker):
+    comfy = ComfyUI(tmp_path_factory.mktemp("comfyui"), shared_broker.config)
+    comfy.env["TEST_SERVER_KEY"] = "the-key"
+    with comfy:
+        yield comfy
+
+
+@pytest.fixture
+def world(tmp_path, shared_broker):
+    """As elsewhere, but `serve` takes more lines for [comfyui], and models are on `host`, where ComfyUI is."""
+
+    class ComfyWorld(World):
+        def serve(self, server='devices = "all"', top="", comfyui="", **more):
+            return super().serve(server, f"{top}\n{NO_AUTOSTART}{comfyui}", **more)
+
+    shutil.rmtree(shared_broker.state, ignore_errors=True)
+    with ComfyWorld(tmp_path, shared_broker) as made:
+        made.ollama.lag_s = 0
+        yield made
+
+
+@pytest.fixture
+def comfy(shared_comfy, world):
+    yield shared_comfy
+    shared_comfy.post("/queue", {"clear": True})
+    shared_comfy.post("/interrupt")
+    until(lambda: shared_comfy.post("/vram-broker/free").ok, "ComfyUI is idle and holds no lease")
+    assert "VRAM Broker could not" not in shared_comfy.log.read_text()

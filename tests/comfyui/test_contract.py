@@ -1,0 +1,52 @@
+"""What saved workflows depend on. Inputs and outputs may only ever be appended."""
+
+import pytest
+
+from rig.parts import ROOT
+from support.calls import call
+
+CAPTION_WIDGETS = {
+    "prompt": "",
+    "server": "auto",
+    "model": "auto",
+    "style": "sd prompt",
+    "temperature": 0.6,
+    "top_p": 0.95,
+    "top_k": 20,
+    "max_tokens": 512,
+    "seed": 0,
+    "thinking": False,
+    "max_side": 1024,
+    "timeout_s": 300,
+}
+PASSED = ["model", "clip", "vae", "text", "value"]
+NODES = {
+    "LlamaCppVisionCaption": (["image"], CAPTION_WIDGETS, ["caption", "joined", "reasoning"]),
+    "AcquireGPU": (PASSED, {"need": "whole device", "need_gb": 8, "priority": 10, "wait_s": 3600}, PASSED),
+    "ReleaseGPU": (["value"], {}, ["value"]),
+    "FreeVRAM": (["value"], {"comfyui": True, "llms": False}, ["value", "report"]),
+}
+
+
+@pytest.mark.parametrize("name", NODES)
+def test_node_keeps_its_inputs_and_outputs_and_has_tooltips_and_a_help_page(comfy, name):
+    info, (sockets, widgets, outputs) = comfy.get(f"/object_info/{name}")[name], NODES[name]
+    inputs = info["input"].get("required", {}) | info["input"].get("optional", {})
+    assert list(inputs) == [*sockets, *widgets] and info["output_name"] == outputs
+    assert {widget: info["input"]["optional"][widget][1]["default"] for widget in widgets} == widgets
+    assert all(options["tooltip"] for _, options in inputs.values()) and all(info["output_tooltips"])
+    page = call("GET", f"{comfy.url}/extensions/vram-broker/docs/{name}.md").text
+    assert all(f"`{word}`" in page for word in (*inputs, *outputs))
+
+
+def test_templates_are_listed_with_thumbnails(comfy):
+    names = {path.stem for path in (ROOT / "workflows" / "api").glob("*.json")}
+    assert len(names) == 4 and set(comfy.get("/workflow_templates")["vram-broker"]) == names
+    assert all(call("GET", f"{comfy.url}/api/workflow_templates/vram-broker/{name}.jpg").ok for name in names)
+
+
+def test_routes_take_only_json_and_only_known_names(comfy, world):
+    world.serve()
+    assert call("POST", f"{comfy.url}/vram-broker/evict", data={"a": "form"}).status_code == 400
+    assert comfy.post("/vram-broker/prefer", {"name": "../stop"}).status_code == 400
+    assert comfy.get("/vram-broker/status")["grants"] == []

@@ -1,0 +1,65 @@
+"""Picture to prompt to new picture, with nothing stood in for but the checkpoint."""
+
+import re
+
+from rig import parts
+from rig.running import CHAT, VISION, LlamaRouter, LlamaServer, Ollama, failure, server_table
+from support.calls import notices, settled
+from support.graphs import CAPTION, caption, changed, outputs, workflow
+
+QUESTION = {"prompt": "What animal is this?", "temperature": 0, "max_tokens": 12}
+
+
+def serve(world, server, kind):
+    return world.serve(config="[comfyui]\nautostart = false\n" + server_table("llm", kind, server.url))
+
+
+def says_cat(comfy, graph, **widgets):
+    return "cat" in outputs(comfy.run(changed(graph, CAPTION, **QUESTION, **widgets)))[CAPTION]["text"][0].lower()
+
+
+def test_with_ollama(comfy, world):
+    ollama = world.enter_context(Ollama(world.folder / "ollama"))
+    ollama.load(CHAT, keep_alive=-1, options={"num_ctx": 2048})
+    broker = serve(world, ollama, "ollama")
+    assert "text-only" in failure(comfy.run(caption(model="chat")))
+    assert says_cat(comfy, workflow("picture_to_new_picture"))
+    settled(broker)
+    assert sorted(notices(broker, "evicted")) == [f"{name} on llm stepped aside." for name in (CHAT, VISION)]
+    (back,) = ollama.resident().values()
+    assert (back["name"], back["context_length"]) == (CHAT, 2048) and back["expires_at"] > "2300"
+
+
+def test_with_the_llama_cpp_router(comfy, world):
+    router = world.enter_context(LlamaRouter(world.folder / "router"))
+    router.load("qwen3.5")
+    broker = serve(world, router, "llama.cpp")
+    assert "mmproj" in failure(comfy.run(caption(model="chat")))
+    assert says_cat(comfy, workflow("picture_to_new_picture"), model="qwen 3.5", server=f"{router.url}/v1")
+    settled(broker)
+    assert notices(broker, "evicted") and router.states() == {"qwen3.5": "loaded", "chat": "unloaded"}
+
+
+def test_single_model_llama_server_captions_and_a_missing_projector_is_named(comfy, world):
+    vision = parts.gguf("vision")
+    model = ("--model", vision / "model.gguf", "--ctx-size", "2048")
+    with LlamaServer(world.folder / "blind", *model) as server:
+        serve(world, server, "llama.cpp")
+        assert "mmproj" in failure(comfy.run(caption()))
+    world.broker.stop()
+    with LlamaServer(world.folder / "seeing", *model, "--mmproj", vision / "mmproj.gguf") as server:
+        serve(world, server, "llama.cpp")
+        assert says_cat(comfy, caption())
+
+
+def test_two_card_kubernetes_arrangement_on_loopback_evicts_nothing(comfy, world):
+    shipped, vision = parts.ROOT / "deploy" / "kubernetes" / "two-cards", parts.gguf("vision")
+    preset = re.sub(r"/models/Qwen.*", f"{vision}/model.gguf", (shipped / "presets.ini").read_text())
+    preset = re.sub(r"/models/mmproj.*", f"{vision}/mmproj.gguf", preset)
+    router = world.enter_context(LlamaRouter(world.folder / "router", "--models-max", "1", preset=preset))
+    servers = (shipped / "config.toml").read_text().partition("\n\n")[2].replace("http://llama-cpp:8080", router.url)
+    broker = world.serve(config=f"[comfyui]\nautostart = false\n{servers}")
+    assert says_cat(comfy, workflow("picture_to_new_picture"), model="vision")
+    settled(broker)
+    assert notices(broker, "granted") and notices(broker, "evicted") == []
+    assert [slot["n_ctx"] for slot in router.get("/slots?model=vision&autoload=false")] == [16384]

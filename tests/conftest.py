@@ -1,0 +1,25 @@
+import importlib.util
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+
+# The pack under a name of its own, as ComfyUI loads it.
+spec = importlib.util.spec_from_file_location("vram_broker_pack", ROOT / "__init__.py")
+sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules[spec.name])
+
+for name in [name for name in os.environ if name.startswith(("VRAM_BROKER", "OLLAMA")) and name != "VRAM_BROKER_RIG"]:
+    del os.environ[name]
+
+
+@pytest.fixture
+def world(tmp_path):
+    """A 6 GB and a 24 GB simulated card, a stand-in Ollama on the larger, and a broker to start."""
+    from support.world import World
+
+    with World(tmp_path) as made:
+        yield made

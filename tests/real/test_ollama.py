@@ -1,0 +1,132 @@
+"""Real Ollama, old and new. On a CPU its models are on `host`."""
+
+import json
+import subprocess
+
+import ollama as official
+import openai
+import pytest
+
+from gpu_broker.line import Line
+from rig import parts
+from rig.running import CHAT, EMBED, Ollama, free_port, until
+from support.calls import acquire, background, call, chat_body, notices, queued, release, said, settled
+
+SHORT = {"num_predict": 4, "temperature": 0}
+
+
+@pytest.fixture(scope="module", params=parts.OLLAMA_VERSIONS)
+def server(request, tmp_path_factory):
+    with Ollama(tmp_path_factory.mktemp("ollama"), request.param) as started:
+        yield started
+
+
+@pytest.fixture
+def ollama(server):
+    server.unload_all()
+    return server
+
+
+def runners(ollama):
+    return ollama.log.read_text().count("llama runner started")
+
+
+def test_context_pin_and_embedder_come_back_as_they_were_with_no_reload_after(ollama, broker_for):
+    ollama.load(CHAT, keep_alive=-1, options={"num_ctx": 2048})
+    ollama.load(EMBED)
+    broker = broker_for(ollama, "ollama")
+    lease = acquire(broker, device="host")
+    assert len(lease["evicted"]) == 2 and ollama.resident() == {}
+    release(broker, lease)
+    settled(broker)
+    back, started = ollama.resident(), runners(ollama)
+    assert {name: (m["context_length"], m["expires_at"] > "2300") for name, m in back.items()} == {
+        CHAT: (2048, True),
+        EMBED: (512, False),
+    }
+    ollama.load(EMBED, input="a plain request")
+    assert runners(ollama) == started > 0
+
+
+def test_options_and_keep_alive_that_the_proxy_saw_are_replayed(ollama, broker_for):
+    broker = broker_for(ollama, "ollama")
+    body = chat_body(CHAT, options=SHORT | {"num_ctx": 100_000, "num_thread": 1}, keep_alive="900h")
+    said(call("POST", f"{broker.proxy}/api/chat", body))
+    expiry = ollama.resident()[CHAT]["expires_at"]
+    release(broker, acquire(broker, device="host"))
+    settled(broker)
+    started = runners(ollama)
+    assert ollama.resident()[CHAT]["expires_at"] > expiry
+    said(call("POST", f"{broker.proxy}/api/chat", body))
+    assert runners(ollama) == started
+
+
+def test_context_at_the_trained_length_that_was_asked_for_comes_back(ollama, broker_for):
+    ollama.load(CHAT, options={"num_ctx": 8192})
+    broker = broker_for(ollama, "ollama")
+    release(broker, acquire(broker, device="host"))
+    settled(broker)
+    assert ollama.resident()[CHAT]["context_length"] == 8192
+
+
+def test_answer_to_a_direct_client_finishes_before_the_grant(ollama, broker_for):
+    broker = broker_for(ollama, "ollama")
+    body = chat_body(CHAT, "Write a long story.", options={"num_predict": 60, "temperature": 0})
+    with Line() as line, line.post(f"{ollama.url}/api/chat", json=body, stream=True) as reply:
+        lease = background(acquire, broker, device="host")
+        assert json.loads(reply.text.splitlines()[-1])["done"]
+    assert lease.result()["evicted"] and ollama.resident() == {}
+
+
+def test_model_still_loading_at_the_acquire_is_evicted_and_restored(ollama, broker_for):
+    broker = broker_for(ollama, "ollama")
+    starts = ollama.log.read_text().count("starting runner")
+    loading = background(ollama.load, CHAT)
+    until(lambda: ollama.log.read_text().count("starting runner") > starts, "the load begins")
+    lease = acquire(broker, device="host")
+    loading.result()
+    until(lambda: notices(broker, "evicted"), "the eviction")
+    assert ollama.resident() == {}
+    release(broker, lease)
+    until(ollama.resident, "the restore")
+
+
+def test_official_clients_are_held_and_then_streamed(ollama, broker_for):
+    port = free_port()
+    broker, url = broker_for(ollama, "ollama", f"listen = '127.0.0.1:{port}'"), f"http://127.0.0.1:{port}"
+    native, compatible = (
+        official.Client(broker.proxy),
+        openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0),
+    )
+    story = chat_body(CHAT, "Write a long story.", stream=True)
+
+    def run(*arguments):
+        env = ollama.env | {"OLLAMA_HOST": url}
+        return subprocess.run(
+            [ollama.binary, *arguments], env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=True
+        ).stdout
+
+    lease = acquire(broker, device="host")
+    (ollama.folder / "Brief").write_text(
+        f"FROM {parts.gguf('chat')}/model.gguf\nPARAMETER num_predict 4\nPARAMETER temperature 0"
+    )
+    run("create", "brief", "-f", ollama.folder / "Brief")
+    assert "brief:latest" in run("list") and CHAT in [model.model for model in native.list().models]
+    held = [
+        background(lambda: [part.message.content for part in native.chat(**story, options=SHORT)]),
+        background(
+            lambda: [
+                part.choices[0].delta.content
+                for part in compatible.chat.completions.create(**story, max_tokens=4, temperature=0)
+            ]
+        ),
+        background(lambda: native.embed("embed", "a fox").embeddings[0]),
+        background(run, "run", "brief", "The capital of France is"),
+    ]
+    queued(broker, 4)
+    assert ollama.resident() == {}
+    release(broker, lease)
+    ours, theirs, vector, printed = (future.result() for future in held)
+    assert "".join(ours) == "".join(theirs) and min(len(ours), len(theirs)) >= 4
+    assert len(vector) == 384 and printed.strip()
+    run("rm", "brief")

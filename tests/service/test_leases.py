@@ -1,0 +1,259 @@
+"""Leases through the real broker process."""
+
+import json
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import requests
+
+from gpu_broker.client import Client
+from gpu_broker.service.journal import FORMAT
+from rig.running import until
+from support.calls import acquire, background, call, notices, queued, release, said, settled
+from support.cards import BIG, SMALL
+from support.ollama import CHAT, EMBED, VISION
+
+SAMPLES = Path(__file__).parent.parent / "samples"
+
+
+def state(world):
+    return {name: (model["num_ctx"], model["pinned"]) for name, model in list(world.ollama.resident.items())}
+
+
+def test_client_lease_evicts_renews_is_recalled_and_restores(world):
+    world.ollama.load(CHAT, keep_alive=-1, num_ctx=32768)
+    broker = world.serve()
+    with Client(broker.url).lease("trainer", ttl_s=1) as lease:
+        assert world.cards.used(BIG) == 0 and lease.evicted == [{"server": "ollama", "model": CHAT}]
+        until(lambda: broker.get("/v1/status")["leases"][0]["held_s"] >= 2, "it outlives its term")
+        chat = world.chat(options={"num_ctx": 32768})
+        queued(broker)
+        assert not lease.recalled
+        lease.set_idle(True)
+        until(lambda: lease.recalled, "the recall")
+    assert said(chat.result()) == "a red fox"
+    assert state(world) == {CHAT: (32768, True)} and world.ollama.loads == [CHAT, CHAT]
+
+
+def test_pin_is_put_back_on_a_model_that_a_chat_reloaded_with_other_options(world):
+    world.ollama.load(CHAT, keep_alive=-1)
+    broker = world.serve()
+    lease = acquire(broker)
+    chat = world.chat(options={"num_ctx": 8192})
+    queued(broker)
+    release(broker, lease)
+    chat.result()
+    settled(broker)
+    assert state(world) == {CHAT: (8192, True)} and world.ollama.loads == [CHAT, CHAT]
+
+
+def test_hanging_up_withdraws_and_what_was_evicted_comes_back(world):
+    world.ollama.load(CHAT)
+    world.ollama.load(VISION)
+    world.ollama.stuck.add(VISION)
+    broker = world.serve()
+
+    def cancel_once_evicting(job):
+        if job and world.ollama.unloads:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        Client(broker.url).acquire("test", on_wait=cancel_once_evicting)
+    settled(broker)
+    assert set(state(world)) == {CHAT, VISION}
+
+
+def test_model_that_will_not_unload_fails_the_acquire_by_name(world):
+    world.ollama.load(CHAT)
+    world.ollama.stuck.add(CHAT)
+    reply = world.serve().post("/v1/leases", {"client": "test", "wait_s": 1})
+    assert reply.status_code == 409 and f"{CHAT} on ollama to unload" in reply.json()["error"]["message"]
+
+
+def test_model_deleted_meanwhile_is_reported_and_the_rest_comes_back(world):
+    world.ollama.load(CHAT)
+    world.ollama.load(EMBED)
+    broker = world.serve()
+    lease = acquire(broker)
+    del world.ollama.sizes[CHAT]
+    release(broker, lease)
+    settled(broker)
+    assert set(state(world)) == {EMBED} and "not found" in notices(broker, "restore_failed")[0]
+
+
+def test_restore_stuck_for_ever_does_not_block_the_next_lease(world):
+    world.ollama.load(CHAT)
+    broker = world.serve(top="drain_s = 0.5")
+    lease = acquire(broker)
+    world.ollama.load_s = 1e6
+    release(broker, lease)
+    until(lambda: len(world.ollama.loads) == 2, "the restore begins")
+    lease = acquire(broker, wait_s=30)
+    world.ollama.load_s = 0
+    release(broker, lease)
+    until(lambda: CHAT in world.ollama.resident, "the restore")
+
+
+def test_model_that_was_loading_unlisted_at_the_grant_is_evicted_and_restored(world):
+    broker = world.serve()
+    world.ollama.load_s = 1
+    background(world.ollama.load, CHAT)
+    lease = acquire(broker)
+    until(lambda: world.ollama.unloads == [CHAT], "the late eviction")
+    release(broker, lease)
+    until(lambda: CHAT in world.ollama.resident, "the restore")
+
+
+def test_client_past_the_proxy_is_reported_and_its_spilled_model_put_back_on_the_gpu(world):
+    world.ollama.spills = True
+    broker = world.serve()
+    lease = acquire(broker)
+    world.cards.hold(BIG, "render", 20000)
+    world.ollama.load(CHAT, num_ctx=8192)
+    assert CHAT in until(lambda: notices(broker, "stranger"), "the report")[0] and notices(broker, "spill")
+    world.cards.drop(BIG, "render")
+    release(broker, lease)
+    settled(broker)
+    assert world.ollama.resident[CHAT]["on_gpu"] == 1 and state(world) == {CHAT: (8192, False)}
+
+
+def test_keep_matches_without_latest_and_evict_owes_nothing(world):
+    world.ollama.load(CHAT)
+    world.ollama.load(EMBED)
+    broker = world.serve('keep = ["nomic-embed-text"]')
+    assert Client(broker.url).evict() == [{"server": "ollama", "model": CHAT}]
+    assert set(state(world)) == {EMBED} and broker.get("/v1/status")["owed"] == []
+
+
+def test_lease_grows_through_the_client(world):
+    world.ollama.load(CHAT)
+    with Client(world.serve().url).lease("test", need_mib=4000) as lease:
+        assert lease.grow(8000) == [] and said(world.chat().result())
+        assert lease.grow(None) == [{"server": "ollama", "model": CHAT}]
+
+
+def test_stopped_server_is_no_error_and_http_proxy_is_ignored(world, monkeypatch):
+    for name in ("HTTP_PROXY", "http_proxy"):
+        monkeypatch.setenv(name, world.ollama.url)
+    world.ollama.load(CHAT)
+    broker = world.serve(HTTP_PROXY=world.broker.url, http_proxy=world.broker.url)
+    assert Client(broker.url).status()["servers"][0]["models"][0]["name"] == CHAT
+    world.ollama.__exit__()
+    with Client(broker.url).lease("test") as lease:
+        assert lease.evicted == lease.warnings == []
+
+
+def test_eviction_works_when_the_driver_is_lost_and_figures_return_with_it(world):
+    world.ollama.load(CHAT)
+    broker = world.serve()
+    world.cards.path.unlink()
+    until(lambda: broker.get("/v1/status")["devices"][0]["level"] == "unknown", "the loss is seen")
+    assert broker.get("/v1/status")["devices"][0]["free_mib"] is None
+    assert acquire(broker, device=BIG, need_mib=1)["evicted"]
+    until(lambda: broker.get("/v1/status")["devices"][0]["free_mib"] == 6144, "the driver is back")
+
+
+def test_unified_memory_is_host(world):
+    world.cards.totals = {BIG: 0}
+    world.ollama.load(CHAT)
+    lease = acquire(world.serve())
+    assert lease["device"] == "host" and lease["evicted"]
+
+
+@pytest.mark.parametrize("trusted", [True, False])
+def test_drivers_process_list_places_a_model_only_if_the_process_is_its_runner(world, trusted):
+    handle = world.ollama.handle
+
+    async def with_modelfile(request):
+        reply = await handle(request)
+        if request.path == "/api/show":
+            reply.text = json.dumps(json.loads(reply.text) | {"modelfile": "FROM /blobs/coder\n"})
+        return reply
+
+    world.ollama.handle = with_modelfile
+    world.ollama.load(CHAT)
+    runner = [sys.executable, "-c", "input()", "--model", "/blobs/coder" if trusted else "/blobs/other"]
+    with subprocess.Popen(runner, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        (world.folder / "processes").write_text(f"{BIG} {process.pid} 14000\n{SMALL} {process.pid} 250\n")
+        assert bool(acquire(world.serve(), device=SMALL)["evicted"]) is not trusted
+
+
+def test_learnt_placement_lease_and_grant_survive_a_kill(world):
+    world.ollama.load(CHAT, keep_alive=-1, num_ctx=8192)
+    broker = world.serve()
+    release(broker, acquire(broker))
+    settled(broker)
+    lease = acquire(broker)
+    Client(broker.url).grant("Ollama")
+    broker.stop()
+    broker.start()
+    assert broker.post(f"/v1/leases/{lease['id']}/renew").status_code == 200 and not world.ollama.resident
+    release(broker, lease)
+    settled(broker)
+    assert state(world) == {CHAT: (8192, True)} and broker.get("/v1/status")["preferred"] == "ollama"
+    assert acquire(broker, device=SMALL)["evicted"] == []
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+def test_journal_of_every_format_opens_whole(world, version):
+    world.broker.state.mkdir()
+    shutil.copy(SAMPLES / f"journal-{version}.json", world.broker.state / "journal.json")
+    broker = world.serve()
+    status = broker.get("/v1/status")
+    assert ([lease["client"] for lease in status["leases"]], status["grants"]) == (["comfyui"], ["ollama"])
+    release(broker, status["leases"][0])
+    settled(broker)
+    assert state(world) == {CHAT: (32768, True), EMBED: (4096, False)}
+
+
+@pytest.mark.parametrize("content", ['{"format": 1, "lea', "", "\0\0\0", '{"format": 99}', "[]"])
+def test_torn_journal_is_set_aside_and_reported(world, content):
+    world.broker.state.mkdir()
+    (world.broker.state / "journal.json").write_text(content)
+    assert "set aside" in notices(world.serve(), "journal")[0]
+    assert [path.read_text() for path in world.broker.state.glob("journal-unreadable-*")] == [content]
+
+
+@pytest.mark.parametrize("fault", ["full", "unwritable"])
+def test_state_folder_that_cannot_be_written_is_reported_and_leases_still_work(world, fault):
+    if fault == "full":
+        world.broker.state.mkdir()
+        (world.broker.state / "journal.new").symlink_to("/dev/full")
+    else:
+        world.broker.state.touch()
+    world.ollama.load(CHAT)
+    broker = world.serve()
+    lease = acquire(broker)
+    assert "cannot be written" in broker.get("/v1/status")["journal_problem"]
+    release(broker, lease)
+    until(lambda: CHAT in world.ollama.resident, "the restore")
+
+
+def test_sigterm_finishes_streams_turns_waiters_away_and_keeps_what_is_owed(world):
+    world.ollama.load(CHAT)
+    world.ollama.load(VISION)
+    world.ollama.word_s = 0.7
+    broker = world.serve(f'keep = ["{VISION}"]')
+    lease, streaming, held = acquire(broker), world.chat(VISION), world.chat()
+    queued(broker)
+    until(lambda: world.ollama.asked, "the stream begins")
+    broker.process.send_signal(signal.SIGTERM)
+    assert said(streaming.result()) == "a red fox" and held.result().status_code == 503
+    assert broker.process.wait(30) == 0
+    broker.start()
+    release(broker, lease)
+    until(lambda: CHAT in world.ollama.resident, "the restore")
+
+
+def test_frozen_broker_gives_its_leases_a_fresh_term(world):
+    broker = world.serve()
+    lease = acquire(broker, ttl_s=2)
+    broker.process.send_signal(signal.SIGSTOP)
+    with pytest.raises(requests.Timeout):
+        call("GET", f"{broker.url}/healthz", timeout=3.5)
+    broker.process.send_signal(signal.SIGCONT)
+    assert broker.post(f"/v1/leases/{lease['id']}/renew").status_code == 200

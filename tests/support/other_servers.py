@@ -1,0 +1,99 @@
+"""Stand-ins written from llama-swap's source and LM Studio's REST documentation."""
+
+import asyncio
+import json
+
+from aiohttp import web
+
+from .standin import StandIn
+
+
+def completion(text):
+    rows = [{"choices": [{"delta": {"content": text}}]}, {"choices": [{"delta": {}, "finish_reason": "stop"}]}]
+    body = "".join(f"data: {json.dumps(row)}\n\n" for row in rows) + "data: [DONE]\n\n"
+    return web.Response(text=body, content_type="text/event-stream")
+
+
+class LlamaSwap(StandIn):
+    """It hosts ComfyUI, shows command lines, loads on any request under /upstream, and unloads on a GET."""
+
+    kind, model, alias = "llama-swap", "org/looker", "eyes"
+
+    def __init__(self):
+        super().__init__()
+        self.running = {"comfyui_auto": "ready", self.model: "ready"}
+
+    def loaded(self):
+        assert "comfyui_auto" in self.running
+        return self.running.get(self.model) == "ready"
+
+    async def _load(self):
+        if not self.loaded():
+            self.running[self.model] = "starting"
+            await asyncio.sleep(0.1)
+            self.running[self.model] = "ready"
+
+    async def handle(self, request):
+        path = request.path
+        if path == "/running":
+            rows = [{"model": m, "state": s, "cmd": "llama-server --api-key hunter2"} for m, s in self.running.items()]
+            return web.json_response({"running": rows})
+        if path == "/api/version":
+            return web.json_response({"version": "200"})
+        if path == "/v1/models":
+            seeing = {
+                "architecture": {"input_modalities": ["text", "image"]},
+                "meta": {"llamaswap": {"aliases": [self.alias]}},
+            }
+            return web.json_response({"data": [{"id": "comfyui_auto"}, {"id": self.model} | seeing]})
+        if path in ("/unload", "/api/models/unload"):
+            self.running.clear()
+        elif path.startswith("/api/models/unload/") and request.method == "POST":
+            self.running.pop(path.removeprefix("/api/models/unload/"))
+        elif path.startswith(f"/upstream/{self.model}/"):
+            await self._load()
+            raise web.HTTPNotFound
+        elif path == "/v1/chat/completions" and (await request.json())["model"] in (self.model, self.alias):
+            await self._load()
+            return completion("a fox")
+        else:
+            raise web.HTTPNotFound
+        return web.Response(text="OK")
+
+
+class LMStudio(StandIn):
+    """It loads on demand with default settings, adds an instance for every load, and answers 200 to unknown routes."""
+
+    kind, model, alias = "lmstudio", "org/looker", "org/looker"
+    SETTINGS = (("context_length", 16384), ("flash_attention", True))
+
+    def __init__(self):
+        super().__init__()
+        self.instances = {self.model: dict(self.SETTINGS)}
+
+    def loaded(self):
+        assert self.instances in ({}, {self.model: dict(self.SETTINGS)})
+        return bool(self.instances)
+
+    async def handle(self, request):
+        path, body = request.path, await request.json() if request.method == "POST" else {}
+        if path == "/api/v1/models":
+            loaded = [{"id": name, "config": config | {"parallel": 4}} for name, config in self.instances.items()]
+            entry = {
+                "key": self.model,
+                "size_bytes": 5 << 30,
+                "capabilities": {"vision": True},
+                "loaded_instances": loaded,
+            }
+            return web.json_response({"models": [entry]})
+        if path == "/api/v1/models/unload":
+            del self.instances[body["instance_id"]]
+            return web.json_response(body)
+        if path == "/api/v1/models/load":
+            name = body.pop("model") + (":2" if self.instances else "")
+            self.instances[name] = body
+            return web.json_response({"instance_id": name, "status": "loaded"})
+        if path == "/v1/chat/completions":
+            self.instances.setdefault(body["model"], {"context_length": 4096})
+            return completion("a fox")
+        return web.json_response({"error": "Unexpected endpoint or method. Returning 200 anyway"})

@@ -1,0 +1,35 @@
+"""Simulated cards, a stand-in Ollama and a real broker process."""
+
+from contextlib import ExitStack
+
+from rig.running import Broker, server_table
+
+from .calls import background, call, chat_body
+from .cards import BIG, SMALL, Cards
+from .ollama import CHAT, Ollama
+
+
+class World(ExitStack):
+    def __init__(self, folder, broker=None):
+        super().__init__()
+        self.folder = folder
+        self.cards = Cards(folder / "ledger", {SMALL: 6144, BIG: 24576})
+        self.ollama = self.enter_context(Ollama(self.cards, BIG))
+        self.broker = broker or Broker(folder / "broker", "[servers]")
+        self.broker.env |= self.cards.driver_env()
+        self.proxy = f"{self.broker.url}/proxy/ollama"
+        self.callback(self._check_log)
+        self.callback(self.broker.stop)
+
+    def _check_log(self):
+        assert not self.broker.log.exists() or "Traceback" not in self.broker.log.read_text()
+
+    def serve(self, server="", top="", *, config=None, **env):
+        """Start the broker. `server` continues [servers.ollama]; `config` replaces it all."""
+        self.broker.configure(config or f"{top}\n{server_table('ollama', 'ollama', self.ollama.url, server)}")
+        self.broker.env |= env
+        self.broker.start()
+        return self.broker
+
+    def chat(self, model=CHAT, text="hi", headers=None, **more):
+        return background(call, "POST", f"{self.proxy}/api/chat", chat_body(model, text, **more), headers=headers)
