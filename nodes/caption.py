@@ -84,6 +84,6 @@ class LlamaCppVisionCaption(io.ComfyNode):
         warnings = list(dict.fromkeys(warning for caption in captions for warning in caption.warnings))
         for warning in warnings:
             host.warn(warning)
-        host.show("\n".join([*texts, *(f"Warning: {warning}" for warning in warnings)]))
+        host.show(f"Captioned {len(texts)} of {len(work)}" + (f". Warning: {warnings[0]}" if warnings else "."))
         reasoning = "\n\n".join(caption.reasoning for caption in captions if caption.reasoning)
         return io.NodeOutput(texts, "\n".join(texts), reasoning, ui={"text": texts, "warnings": warnings})

@@ -95,5 +95,5 @@ class FreeVRAM(io.ComfyNode):
         lines = _free_comfyui() if inputs.get("comfyui", [True])[0] else []
         lines += _evict_llms() if inputs.get("llms", [False])[0] else []
         report = "\n".join(lines) or "Nothing was freed: comfyui and llms are both off."
-        host.show(report)
+        host.show("Done.")
         return io.NodeOutput(inputs.get("value", [None]), report, ui=ui.PreviewText(report))

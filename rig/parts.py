@@ -95,6 +95,16 @@ def comfy_cli() -> Path:
     return _part("comfy-cli", "comfy-cli", build) / "bin" / "comfy"
 
 
+def peer(requirement: str) -> Path:
+    """Return the programs of another project's broker, installed in an environment of its own."""
+
+    def build(venv: Path) -> None:
+        run(_conda("python-3.12", "python 3.12.*") / "python", "-m", "venv", venv)
+        run(venv / "bin" / "python", "-m", "pip", "install", requirement)
+
+    return _part(requirement.replace("==", "-"), requirement, build) / "bin"
+
+
 def _with_our_requirements(python: Path) -> Path:
     requirements = ROOT / "requirements.txt"
 

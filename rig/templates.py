@@ -68,7 +68,7 @@ TEMPLATES = {
 
 LAY_OUT = """async ({ name, prompt, note, groups, version }) => {
   await app.loadApiJson(prompt, name);
-  const graph = app.graph, width = 340, gap = 30, top = 240;
+  const graph = app.graph, width = 340, gap = 30, top = 190;
   const heights = { LoadImage: 340, SaveImage: 380, LlamaCppVisionCaption: 660, CLIPTextEncode: 150, PreviewAny: 240 };
   let x = 0;
   for (const [title, columns] of groups) {
@@ -94,7 +94,7 @@ LAY_OUT = """async ({ name, prompt, note, groups, version }) => {
   const card = LiteGraph.createNode("MarkdownNote");
   graph.add(card);
   Object.assign(card, { title: "How to use it", pos: [0, 50] });
-  card.setSize([740, 160]);
+  card.setSize([740, 110]);
   card.widgets[0].value = note;
   const { workflow } = await app.graphToPrompt();
   delete workflow.id;

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import threading
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 from aiohttp import web
 from server import PromptServer
 
-from ..gpu_broker.client import BrokerError, Client, Json
+from ..gpu_broker.client import BrokerError, Client, Json, Unreachable
 from ..gpu_broker.config_file import config_path
 from ..gpu_broker.errors import UserError
 from ..gpu_broker.summary import headline
@@ -20,9 +21,15 @@ from .keeper import CLIENT, keeper
 PREFIX = "/vram-broker/"
 BUSY = "ComfyUI is running a prompt. Try again when it has ended, or cancel it."
 
+_preferring = threading.Lock()
+
 
 def status(_: Json) -> Json:
-    answer = Client().status()
+    client = Client()
+    try:
+        answer = client.status()
+    except Unreachable as error:  # those who install through Manager have no command to run
+        raise error if error.status else Unreachable(f"No broker answers at {client.url}.") from None
     return answer | {"headline": headline(answer)}
 
 
@@ -59,14 +66,15 @@ def give_back(body: Json) -> Json:
 def prefer(body: Json) -> Json:
     """Make one side the only grant, or with no name leave it to the schedule."""
     client, name = Client(), body.get("name")
-    now = client.status()
-    sides = [CLIENT, *(server["name"] for server in now["servers"])]
-    if name is not None and name not in sides:
-        raise BrokerError(f"name must be one of {', '.join(sides)}.", 400, "bad_input")
-    for granted in now["grants"]:
-        client.revoke(granted)
-    if name:
-        client.grant(name)
+    with _preferring:
+        now = client.status()
+        sides = [CLIENT, *(server["name"] for server in now["servers"])]
+        if name is not None and name not in sides:
+            raise BrokerError(f"name must be one of {', '.join(sides)}.", 400, "bad_input")
+        for granted in now["grants"]:
+            client.revoke(granted)
+        if name:
+            client.grant(name)
     return {"message": f"{name or 'Nobody'} is preferred."}
 
 

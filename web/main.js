@@ -14,15 +14,24 @@ const TOAST_TITLES = {
   pack_warning: "VRAM Broker",
 };
 
+const QUIET_S = 1800;
+
+const lastToasted = new Map();
 const store = new Store(api);
 
 function toast(severity, summary, detail) {
   app.extensionManager.toast.add({ severity, summary, detail, life: severity === "success" ? 3000 : 10000 });
 }
 
+// A render fills the card on purpose, and a large LLM does so after each one. Neither is news every time.
+function isLowMemoryNews({ device, level, leased, time }) {
+  if (leased || !["high", "critical"].includes(level) || time - (lastToasted.get(device + level) ?? 0) < QUIET_S) return false;
+  lastToasted.set(device + level, time);
+  return true;
+}
+
 function toastFor(event) {
-  const lowMemory = ["high", "critical"].includes(event.level);
-  if (event.warning && Object.hasOwn(TOAST_TITLES, event.type) && (event.type !== "level" || lowMemory)) {
+  if (event.warning && Object.hasOwn(TOAST_TITLES, event.type) && (event.type !== "level" || isLowMemoryNews(event))) {
     toast(event.type === "restore_failed" ? "error" : "warn", TOAST_TITLES[event.type], event.text);
   }
 }

@@ -64,8 +64,7 @@ class _Pass:
         return obstacle
 
     def consider(self, request: Request) -> None:
-        state, server = self.state, self.state.servers[request.party]
-        full = server.rules.max_concurrent is not None and server.running >= server.rules.max_concurrent
+        state, full = self.state, self.state.servers[request.party].is_full
         asked, obstacle = request.load, self._device_obstacle(request)
         if obstacle and obstacle.lease and not full:
             for smaller in request.fallbacks:
@@ -89,25 +88,36 @@ class _Pass:
 
     def _admit(self, request: Request, fallback: str | None = None) -> None:
         state, server, load = self.state, self.state.servers[request.party], request.load
-        if request.restore:
-            state.transient.discard(request.key)
         if placement.would_load(state, request.party, load):
-            if not request.restore and not (
-                load.model in server.residents or load.model in server.arriving or request.key in state.debts
-            ):
+            present = load.model in server.residents or load.model in server.arriving or request.key in state.debts
+            if not (request.restore or present):
                 state.transient.add(request.key)
                 server.displaceable |= server.residents
             mib = placement.load_mib(state, request.party, load)
             server.arriving.setdefault(load.model, Arrival(load, mib, state.gpu_free()))
             self._verdicts.clear()
-        for device in state.devices.values():
-            if state.now < device.turn_until and placement.would_use(state, request.party, load, device):
-                device.turn_party, device.turn_priority = request.party, order.rank(state, request)[1]
-        state.running[request.id] = state.held.pop(request.id)
-        request.started = state.now
-        server.running += 1
-        state.jobs.start(request.id, state.now)
-        state.effects.append(Admit(request.id, fallback))
+        _start(state, state.held.pop(request.id), fallback)
+
+
+def _start(state: State, request: Request, fallback: str | None = None) -> None:
+    if request.restore and state.transient:
+        state.transient.discard(request.key)
+    for device in state.devices.values():
+        if state.now < device.turn_until and placement.would_use(state, request.party, request.load, device):
+            device.turn_party, device.turn_priority = request.party, order.rank(state, request)[1]
+    state.running[request.id], request.started = request, state.now
+    state.servers[request.party].running += 1
+    state.jobs.start(request.id, state.now)
+    state.effects.append(Admit(request.id, fallback))
+
+
+def arrive(state: State, request: Request) -> None:
+    """Queue a request. The usual one, for a model that is there while nothing else goes on, passes at once."""
+    waits = state.servers[request.party].is_full or placement.would_load(state, request.party, request.load)
+    if state.is_quiet and not waits:
+        _start(state, request)
+    else:
+        state.held[request.id] = request
 
 
 def admit(state: State) -> None:

@@ -18,6 +18,7 @@ from .schedule import Window, window_at
 from .state import NEVER, SETTLE_S, Claim, Purpose, Request, Server, State
 
 SHARED = "shared"  # a window that prefers nobody
+REQUEST_EVENTS = (ev.RequestArrived, ev.RequestEnded)
 
 
 class Arbiter:
@@ -53,7 +54,10 @@ class Arbiter:
         state = self.state
         state.now = now
         self._handlers[type(event)](event)
-        if not isinstance(event, ev.Progressed):
+        if isinstance(event, ev.Progressed) or (state.is_quiet and isinstance(event, REQUEST_EVENTS)):
+            if state.measured_epoch < state.measure_epoch:
+                watch.ask(state)
+        else:
             self._decide()
         effects, state.effects = state.effects, []
         return effects
@@ -181,11 +185,12 @@ class Arbiter:
 
     def _request_arrived(self, event: ev.RequestArrived) -> None:
         state = self.state
-        state.held[event.id] = Request(
+        request = Request(
             *(event.id, event.server, event.priority, state.now, state.next_serial(), state.now + state.rules.hold_s),
             *(event.load, event.lease_id, event.restore, event.fallbacks),
         )
         state.jobs.add(Job(event.id, "request", event.server, event.load.model, event.priority, state.now))
+        admission.arrive(state, request)
 
     def _progressed(self, event: ev.Progressed) -> None:
         state = self.state
@@ -194,7 +199,6 @@ class Arbiter:
                 turns.mark_ready(state, request.party)
                 if request.load.model in state.servers[request.party].arriving:
                     state.doubt([request.party])
-                    watch.ask(state)
             request.progressed = state.now
 
     def _request_ended(self, event: ev.RequestEnded) -> None:

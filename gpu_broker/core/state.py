@@ -152,6 +152,10 @@ class Server:
     looking: bool = False
     looked: float = NEVER
 
+    @property
+    def is_full(self) -> bool:
+        return self.rules.max_concurrent is not None and self.running >= self.rules.max_concurrent
+
 
 @dataclass
 class Known:
@@ -228,6 +232,13 @@ class State:
     @property
     def preferred(self) -> str | None:
         return self.grants[-1] if self.grants else self.scheduled
+
+    @property
+    def is_quiet(self) -> bool:
+        """Whether nobody holds, wants or is owed anything, so that a request's coming or going changes no decision."""
+        return not (
+            self.leases or self.claims or self.held or self.debts or self.evicting or self.restoring or self.stopping
+        )
 
     def device(self, device_id: str) -> Device:
         if device_id not in self.devices:

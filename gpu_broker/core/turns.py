@@ -68,8 +68,8 @@ def finish(state: State, request: Request, error: str = "") -> None:
     server = state.servers[request.party]
     server.running -= 1
     state.jobs.end(request.id, state.now, error)
-    if request.key in state.known:
-        state.known[request.key].last_used = state.now
+    if known := state.known.get(request.key):
+        known.last_used = state.now
     if request.load.model in server.arriving:
         state.doubt([request.party])
     mark_ready(state, request.party)

@@ -45,6 +45,10 @@ class _Model:
     def clamp(self, context: int) -> int:
         return min(context, self.trained_context or context)
 
+    def lists(self, asked: int, listed: int | None) -> bool:
+        """Whether asking for one context shows as the other. Ollama 0.12 lists it unclamped."""
+        return listed in (asked, self.clamp(asked))
+
     @property
     def plain(self) -> int:
         return self.plain_context or DEFAULT_CONTEXT
@@ -81,6 +85,7 @@ class Ollama(Adapter):
         self._models: dict[str, _Model] = {}
         self._digests: dict[str, str] = {}
         self._remote: set[str] = set()
+        self._plain_loads: dict[str, Load] = {}  # for requests with no options, until the next look
 
     async def version(self) -> str:
         with self.reading():
@@ -89,6 +94,8 @@ class Ollama(Adapter):
     def canonical(self, name: str) -> str:
         if name in self.offers:
             return name
+        if f"{name}:latest" in self.offers:
+            return f"{name}:latest"
         name = re.sub(r"^(https?://)?(registry\.ollama\.ai/)?(library/)?|:local$", "", name)
         name += "" if ":" in name.rpartition("/")[2] else ":latest"
         return next((known for known in (*self.offers, *self._models) if known.lower() == name.lower()), name)
@@ -107,6 +114,7 @@ class Ollama(Adapter):
         return model
 
     async def look(self) -> Listing:
+        self._plain_loads.clear()
         answers = {name: model.answers for name, model in self._models.items()}
         with self.reading():
             residents = []
@@ -120,7 +128,7 @@ class Ollama(Adapter):
 
     def _resident(self, entry: Mapping[str, Any], model: _Model, *, current: bool) -> Resident:
         context, options = entry.get("context_length"), model.options
-        if context and options is not None and model.clamp(options.get("num_ctx", model.plain)) != context:
+        if context and options is not None and not model.lists(options.get("num_ctx", model.plain), context):
             if current and "num_ctx" not in options and model.plain_context is None:
                 model.plain_context = context
             else:
@@ -130,7 +138,7 @@ class Ollama(Adapter):
         guessed = options is None
         if options is None:
             # Repeating a context that was only the default, clamped, would make the next plain request reload.
-            is_plain = context == model.clamp(model.plain) and (model.plain_context or context < model.plain)
+            is_plain = model.lists(model.plain, context) and (model.plain_context or context != model.plain)
             options = {"num_ctx": context} if context and not is_plain else {}
         guessed &= model.plain_context is None and bool(options) and context == model.trained_context
         life = _expiry(entry["expires_at"]) - datetime.now(timezone.utc)
@@ -180,15 +188,21 @@ class Ollama(Adapter):
     async def load_of(self, call: Call) -> Load | None:
         if not self.inspects(call.method, call.path):
             return None
+        name, options = self.canonical(call.model), _runner_options(call)
+        if not options and name in self._plain_loads:
+            return self._plain_loads[name]
         load = await super().load_of(call)
         if load is None or load.model not in self.offers:
             return load
         if load.model in self._remote or load.model.endswith((":cloud", "-cloud")):
             return Load(load.model, inert=True)
-        model, options = await self._model(load.model, self._digests.get(load.model, "")), _runner_options(call)
+        model = await self._model(load.model, self._digests.get(load.model, ""))
         cache = CACHE_MIB_PER_TOKEN * max(0, model.clamp(options.get("num_ctx", model.plain)) - DEFAULT_CONTEXT)
         estimate = load.estimate_mib and load.estimate_mib + int(cache)
-        return Load(load.model, model.shape(options), estimate, cpu_only=options.get("num_gpu") == 0)
+        load = Load(load.model, model.shape(options), estimate, cpu_only=options.get("num_gpu") == 0)
+        if not options:
+            self._plain_loads[load.model] = load
+        return load
 
     def _remember(self, name: str, options: Mapping[str, Any], keep_alive: object) -> None:
         if model := self._models.get(name):

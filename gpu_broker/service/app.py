@@ -4,79 +4,27 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import gc
 import signal
 import time
-from collections.abc import Awaitable, Callable
 from pathlib import Path
-from urllib.parse import unquote
 
 import aiohttp
-from aiohttp import web
 
 from .. import __version__
 from ..addresses import listen_url
 from ..config import Config
 from ..config_file import token
-from . import limits
 from .api import Api
 from .broker import Broker
-from .errors import Refusal
+from .door import Door, open_door
 from .feed import log
 from .guards import Guard
-from .ports import BACKLOG, allow_many_connections, bind
-from .proxy import Proxy, plain_path
+from .ports import allow_many_connections, bind
+from .proxy import Proxy
 
 UNUSED_S = 30 * 60
 PUSH_S = (0.25, 1.0)  # while anything is going on, and while nothing is
-
-Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
-
-
-def _application(broker: Broker, guard: Guard, proxy: Proxy, api: Api, own_server: str | None) -> web.Application:
-    """Build the app for the broker's port, or for the port of one server's proxy."""
-
-    def split(request: web.Request) -> tuple[str, str, str] | None:
-        """Return a proxied request's server, the prefix that named it, and the rest."""
-        path, query = request.rel_url.raw_path, request.rel_url.raw_query_string
-        query = f"?{query}" if query else ""
-        if own_server:
-            return own_server, "", f"/{path.removeprefix('/')}{query}"
-        if not path.startswith("/proxy/"):
-            return None
-        name, _, rest = path.removeprefix("/proxy/").partition("/")
-        return unquote(name), f"/proxy/{name}", f"/{rest}{query}"
-
-    @web.middleware
-    async def guarded(request: web.Request, handler: Handler) -> web.StreamResponse:
-        proxied = split(request)
-        try:
-            if proxied or request.path != "/healthz":
-                guard.check_source(request)
-                if request.method == "OPTIONS" and guard.allowed_origin(request):
-                    asked = request.headers.get("Access-Control-Request-Headers", "*")
-                    allowed = {"Access-Control-Allow-Methods": "*", "Access-Control-Allow-Headers": asked}
-                    return web.Response(status=204, headers=allowed)
-                guard.check_token(request)
-                broker.last_used = time.monotonic()
-            return await (proxy.handle(request, *proxied) if proxied else handler(request))
-        except Refusal as refusal:
-            return refusal.reply(plain_path(proxied[2]) if proxied else None)
-        except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as error:
-            hint = "A server's own API is under /proxy/NAME/."
-            return Refusal(error.status, "no_route", f"There is no {request.method} {request.path!a}. {hint}").reply()
-
-    async def allow_origin(request: web.Request, reply: web.StreamResponse) -> None:
-        if origin := guard.allowed_origin(request):
-            reply.headers.update({"Access-Control-Allow-Origin": origin, "Access-Control-Expose-Headers": "*"})
-
-    app = web.Application(middlewares=[guarded], client_max_size=limits.API_BODY_BYTES)
-    # The middleware serves proxied requests. Without a route, each would first pay for a 404.
-    app.router.add_route("*", "/{path:.*}" if own_server else "/proxy/{path:.*}", api.health)
-    if own_server is None:
-        app.add_routes(api.routes())
-    if broker.config.allowed_origins:
-        app.on_response_prepare.append(allow_origin)
-    return app
 
 
 def is_dispensable(broker: Broker) -> bool:
@@ -134,15 +82,11 @@ async def serve(config: Config, config_path: Path, *, autostarted: bool = False)
         proxy = Proxy(broker, has_token=guard.token is not None)
         _stop_on_signals(broker)
         await broker.start()
-        runners = []
-        for name, listener in sockets.items():
-            app = _application(broker, guard, proxy, api, name)
-            runner = web.AppRunner(
-                app, access_log=None, handler_cancellation=True, auto_decompress=False, shutdown_timeout=1
-            )
-            await runner.setup()
-            await web.SockSite(runner, listener, backlog=BACKLOG).start()
-            runners.append(runner)
+        runners = [
+            await open_door(listener, Door(broker, guard, proxy, api, name)) for name, listener in sockets.items()
+        ]
+        gc.freeze()  # the imports' objects are most of the heap, and need not be searched for cycles again
+        gc.set_threshold(10_000)
         log.info("VRAM Broker %s listens on %s. Its config is %s.", __version__, listen_url(config.listen), config_path)
         await _until_stopped(broker, api)
         await broker.wind_down()

@@ -6,6 +6,7 @@ import asyncio
 import os
 import time
 from collections.abc import Callable, Coroutine
+from dataclasses import asdict
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,7 @@ from .journal import Journal
 JUMP_S = 3.0  # a silence this long means that the broker slept or was frozen: it ticks at twice that rate or more
 DISCOVER_S = 3.0
 PROXY_EVENTS = (ev.RequestArrived, ev.Progressed, ev.RequestEnded)
+JOURNALLED_EFFECTS = {fx.Evict, fx.Granted}  # never carried out before the journal knows of them
 
 Verdict = fx.Granted | fx.Admit | fx.Refuse
 
@@ -90,10 +92,15 @@ class Broker:
         self._wall_time = wall_time
         effects = self.arbiter.handle(ev.ClockJumped(), now) if jumped else []
         effects += self.arbiter.handle(event, now)
-        if not isinstance(event, PROXY_EVENTS) or any(isinstance(e, fx.Evict | fx.Granted) for e in effects):
+        proxied = type(event) in PROXY_EVENTS
+        if not proxied or not JOURNALLED_EFFECTS.isdisjoint(map(type, effects)):
             self._save()
         for effect in effects:
             self._carry_out(effect)
+        if not (proxied and self.state.is_quiet):
+            self._schedule_tick()
+
+    def _schedule_tick(self) -> None:
         loop = asyncio.get_running_loop()
         due = loop.time() + pace_s(self.state)
         if self._timer is None or due < self._timer.when():
@@ -221,9 +228,7 @@ class Broker:
         free = f"{format_mib(reading.free_mib)} of {format_mib(reading.total_mib)} free"
         text = f"Memory use on {reading.name} is {change.level}" + ("." if reading.free_mib is None else f": {free}.")
         rising = change.level in LEVELS[1:] and change.previous not in LEVELS[LEVELS.index(change.level) :]
-        self.feed.tell(
-            "level", text, warning=rising, device=change.device, level=change.level, previous=change.previous
-        )
+        self.feed.tell("level", text, warning=rising, leased=device.holder is not None, **asdict(change))
         if command := self.config.levels.command:
             values = {"device": change.device, "level": change.level, "message": text}
             for name, value in values.items():

@@ -42,9 +42,17 @@ class Guard:
             return False
         return self._exposed  # no one can rebind a bare address
 
-    def allowed_origin(self, request: web.BaseRequest) -> str | None:
+    def origin_headers(self, request: web.BaseRequest) -> dict[str, str]:
+        """Return what lets an allowed page read the reply, or nothing for any other caller."""
         origin = request.headers.get("Origin")
-        return origin if origin and (origin.lower() in self._origins or "*" in self._origins) else None
+        if not (origin and (origin.lower() in self._origins or "*" in self._origins)):
+            return {}
+        return {
+            "Access-Control-Allow-Origin": origin,
+            "Access-Control-Allow-Methods": "*",
+            "Access-Control-Allow-Headers": request.headers.get("Access-Control-Request-Headers", "*"),
+            "Access-Control-Expose-Headers": "*",
+        }
 
     def check_source(self, request: web.BaseRequest) -> None:
         host, origin = request.headers.get("Host", "localhost"), request.headers.get("Origin")
@@ -54,7 +62,7 @@ class Guard:
             # An image or a link on a page sends no Origin, and some GETs load a model.
             if request.headers.get("Sec-Fetch-Site") in ("cross-site", "same-site"):
                 raise Refusal(403, "foreign_origin", "Requests from other web pages are not allowed.")
-        elif origin != f"http://{host}" and not self.allowed_origin(request):
+        elif origin != f"http://{host}" and not self.origin_headers(request):
             raise Refusal(403, "foreign_origin", f"The origin {origin!a} is not allowed. Add it to allowed_origins.")
 
     def check_token(self, request: web.BaseRequest) -> None:

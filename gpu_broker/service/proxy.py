@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import json
 import posixpath
 import re
@@ -23,15 +24,17 @@ from .relay import Body, Relay
 
 BACKGROUND_ROUTE = re.compile(r"/(embed|embeddings?|rerank|reranking)$")
 ANSWER_ROUTE = re.compile(r"/(chat|generate|completions?|responses|messages)$")  # vectors from two models do not mix
+CLIMBS = re.compile(r"[/\\]\.\.([/\\]|$)")
 LONGEST_MODEL_NAME = 512
 
 
+@functools.lru_cache(256)
 def plain_path(target: str) -> str:
     """Return the path as a lenient server would route it."""
     return posixpath.normpath("/" + unquote(target.partition("?")[0]).lstrip("/"))
 
 
-def _priority(request: web.Request, path: str) -> int:
+def _priority(request: web.BaseRequest, path: str) -> int:
     text = request.headers.get("X-Priority")
     if text is None:
         return BACKGROUND if BACKGROUND_ROUTE.search(path) else INTERACTIVE
@@ -58,7 +61,9 @@ class Proxy:
         self.broker, self._has_token = broker, has_token
         self._held_bytes = 0
 
-    async def handle(self, request: web.Request, name: str, prefix: str, target: str) -> web.StreamResponse:
+    async def handle(
+        self, request: web.BaseRequest, name: str, prefix: str, target: str, reply_headers: dict[str, str]
+    ) -> web.StreamResponse:
         """Serve `target`, the raw path and query below `prefix`, from the named server."""
         broker = self.broker
         if name not in broker.adapters:
@@ -66,10 +71,10 @@ class Proxy:
         if name not in broker.adapters:
             known = ", ".join(broker.adapters) or "none yet"
             raise Refusal(404, "no_server", f"No server is named {name!a}. The broker knows: {known}.")
-        if ".." in re.split(r"[/\\]", unquote(target.partition("?")[0])):
+        if CLIMBS.search(unquote(target.partition("?")[0])):
             raise Refusal(400, "bad_input", "A proxied path may not hold '..'.")
         adapter, path = broker.adapters[name], plain_path(target)
-        relay = Relay(request, adapter, prefix, target)
+        relay = Relay(request, adapter, prefix, target, reply_headers)
         broker.proxied_for_others |= "X-Restore" not in request.headers
         body = bytearray()
         try:
@@ -77,7 +82,7 @@ class Proxy:
             if inspected:
                 await self._read(request, body)
             fields = outline(body, request.headers.get("Content-Type", ""))
-            call = Call(request.method, path, request.query, fields)
+            call = Call(request.method, path, request.query if "?" in target else {}, fields)
             if len(call.model) > LONGEST_MODEL_NAME:
                 raise Refusal(400, "bad_input", f"model: a name has at most {LONGEST_MODEL_NAME} characters.")
             if dismissed := adapter.dismissed(call):
@@ -92,7 +97,7 @@ class Proxy:
         finally:
             self._held_bytes -= len(body)
 
-    async def _read(self, request: web.Request, body: bytearray) -> None:
+    async def _read(self, request: web.BaseRequest, body: bytearray) -> None:
         while max(len(body), request.content_length or 0) <= limits.PROXY_BODY_BYTES:
             if self._held_bytes > limits.HELD_BYTES:
                 raise Refusal(429, "too_much_held", f"Requests of {limits.HELD_BYTES >> 20} MiB are held. Try later.")

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import json
 import time
 from collections.abc import AsyncIterator, Callable
 
 import aiohttp
 from aiohttp import web
-from multidict import CIMultiDict
+from multidict import CIMultiDict, CIMultiDictProxy
 from yarl import URL
 
 from ..servers.base import Adapter
@@ -19,6 +20,7 @@ from .errors import Refusal
 HOP_BY_HOP = {"connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "proxy-connection", "te",
               "trailer", "transfer-encoding", "upgrade"}  # fmt: skip
 NOT_SENT_ON = HOP_BY_HOP | {"host", "origin", "expect", "x-priority", "x-lease-id", "x-restore", "x-job-id"}
+NOT_SENT_BACK = HOP_BY_HOP | {"access-control-allow-origin"}  # the broker's own guard decides that
 CREDENTIALS = ("Authorization", "X-Api-Key")
 NO_DEFAULTS = ("User-Agent", "Accept", "Accept-Encoding", "Content-Type")
 TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=10)
@@ -28,6 +30,18 @@ PROGRESS_S = 0.2
 Body = bytes | bytearray
 
 
+def _without(headers: CIMultiDictProxy[str], names: set[str]) -> CIMultiDict[str]:
+    kept = headers.copy()
+    for name in names.intersection(map(str.lower, headers)):
+        del kept[name]
+    return kept
+
+
+@functools.lru_cache(256)
+def _url(text: str) -> URL:
+    return URL(text, encoded=True)
+
+
 async def _slices(body: Body) -> AsyncIterator[bytes]:
     """Yield a large body piece by piece, so that the socket's buffer never holds a second copy."""
     for start in range(0, len(body), SLICE_BYTES):
@@ -35,9 +49,11 @@ async def _slices(body: Body) -> AsyncIterator[bytes]:
 
 
 class Relay:
-    def __init__(self, request: web.Request, adapter: Adapter, prefix: str, target: str) -> None:
+    def __init__(
+        self, request: web.BaseRequest, adapter: Adapter, prefix: str, target: str, reply_headers: dict[str, str]
+    ) -> None:
         self.request, self.adapter, self.prefix, self.target = request, adapter, prefix, target
-        self.reply_headers: dict[str, str] = {}
+        self.reply_headers = reply_headers
         self.on_accepted: Callable[[], None] = lambda: None
         self.on_progress: Callable[[], None] = lambda: None
         self.error = ""
@@ -45,7 +61,7 @@ class Relay:
         self._at_line_end = True
 
     def _upstream_headers(self, body: Body | None, *, showed_token: bool) -> CIMultiDict[str]:
-        headers = CIMultiDict(item for item in self.request.headers.items() if item[0].lower() not in NOT_SENT_ON)
+        headers = _without(self.request.headers, NOT_SENT_ON)
         if showed_token:
             for name in CREDENTIALS:
                 headers.popall(name, None)
@@ -56,8 +72,7 @@ class Relay:
         return headers
 
     def _downstream_headers(self, upstream: aiohttp.ClientResponse) -> CIMultiDict[str]:
-        headers = CIMultiDict(item for item in upstream.headers.items() if item[0].lower() not in HOP_BY_HOP)
-        headers.popall("Access-Control-Allow-Origin", None)  # the broker's own guard decides that
+        headers = _without(upstream.headers, NOT_SENT_BACK)
         location = headers.get("Location", "").removeprefix(self.adapter.url)
         if location.startswith("/") and not location.startswith("//"):
             headers["Location"] = self.prefix + location
@@ -73,7 +88,7 @@ class Relay:
         try:
             upstream = await self.adapter.http.request(
                 request.method,
-                URL(self.adapter.url + self.target, encoded=True),
+                _url(self.adapter.url + self.target),
                 data=data,
                 headers=self._upstream_headers(body, showed_token=showed_token),
                 skip_auto_headers=NO_DEFAULTS,

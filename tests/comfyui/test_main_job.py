@@ -62,4 +62,6 @@ def test_two_card_kubernetes_arrangement_on_loopback_evicts_nothing(comfy, world
     assert says_cat(comfy, workflow("picture_to_new_picture"), model="vision")
     settled(broker)
     assert notices(broker, "granted") and notices(broker, "evicted") == []
-    assert [slot["n_ctx"] for slot in router.get("/slots?model=vision&autoload=false")] == [16384]
+    assert len(router.get("/slots?model=vision&autoload=false")) == 1
+    arguments = " ".join(router.get("/models")["data"][0]["status"]["args"])
+    assert "--ctx-size 16384" in arguments and "--cache-type-v q8_0" in arguments

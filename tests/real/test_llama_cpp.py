@@ -44,7 +44,7 @@ def test_aliases_and_gets_that_load_are_held_and_lists_are_not(router, broker_fo
     )
     assert router.resident() == set()
     release(broker, lease)
-    assert len(held[0].result()) >= 3 and held[1].result().json()["default_generation_settings"]["n_ctx"] == 16384
+    assert len(held[0].result()) >= 3 and held[1].result().json()["modalities"]["vision"]
 
 
 def test_keep_takes_an_alias_and_a_model_still_loading_is_evicted(router, broker_for):

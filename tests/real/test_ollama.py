@@ -31,20 +31,18 @@ def runners(ollama):
     return ollama.log.read_text().count("llama runner started")
 
 
-def test_context_pin_and_embedder_come_back_as_they_were_with_no_reload_after(ollama, broker_for):
-    ollama.load(CHAT, keep_alive=-1, options={"num_ctx": 2048})
-    ollama.load(EMBED)
+@pytest.mark.parametrize(("model", "settings"), [(CHAT, {"keep_alive": -1, "options": {"num_ctx": 2048}}), (EMBED, {})])
+def test_model_comes_back_as_it_was_and_the_next_request_reloads_nothing(ollama, broker_for, model, settings):
+    ollama.load(model, **settings)
+    context = ollama.resident()[model]["context_length"]
     broker = broker_for(ollama, "ollama")
     lease = acquire(broker, device="host")
-    assert len(lease["evicted"]) == 2 and ollama.resident() == {}
+    assert lease["evicted"] == [{"server": "llm", "model": model}] and ollama.resident() == {}
     release(broker, lease)
     settled(broker)
-    back, started = ollama.resident(), runners(ollama)
-    assert {name: (m["context_length"], m["expires_at"] > "2300") for name, m in back.items()} == {
-        CHAT: (2048, True),
-        EMBED: (512, False),
-    }
-    ollama.load(EMBED, input="a plain request")
+    back, started = ollama.resident()[model], runners(ollama)
+    assert (back["context_length"], back["expires_at"] > "2300") == (context, "keep_alive" in settings)
+    ollama.load(model, **settings)
     assert runners(ollama) == started > 0
 
 

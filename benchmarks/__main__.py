@@ -1,0 +1,37 @@
+"""Print the table of docs/performance.md. It needs Linux, and an otherwise quiet machine."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from . import idle, proxy, swap
+from .figures import Row
+
+
+def main() -> int:
+    suites: dict[str, Callable[[Path], Iterator[Row]]] = {
+        "proxy": lambda folder: proxy.measure(folder, peers=arguments.peers),
+        "swap": swap.measure_swap,
+        "render": swap.measure_render,
+        "idle": idle.measure_idle,
+        "decision": idle.measure_decision,
+    }
+    parser = argparse.ArgumentParser(prog="make bench ARGS=...", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=list(suites), default=list(suites))
+    parser.add_argument("--peers", action="store_true", help="also measure the brokers on PyPI")
+    arguments = parser.parse_args()
+    print("| Measure | VRAM Broker | Beside | Result | Target |\n|---|---|---|---|---|")
+    missed = False
+    for name in arguments.only:
+        with tempfile.TemporaryDirectory() as folder:
+            for row in suites[name](Path(folder)):
+                print(row, flush=True)
+                missed |= not row.holds
+    return int(missed)
+
+
+sys.exit(main())

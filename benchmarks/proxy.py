@@ -1,0 +1,134 @@
+"""The proxy's latency, throughput and memory. The client is raw sockets, so that it adds as little as it can."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import re
+import selectors
+import socket
+import statistics
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from rig.running import Broker, Program, http, server_table
+
+from . import rivals
+from .figures import Row, interleaved, ratio_row, timed_ms
+
+PATH, BARE = "/v1/chat/completions", "bare aiohttp"
+CONNECTIONS, BURST_S, LARGE_MB = 32, 1.0, 20
+
+
+@dataclass
+class Target:
+    program: Program
+    prefix: str = ""
+    requests: int = 200  # in each round
+
+    def connect(self) -> socket.socket:
+        connection = socket.create_connection(("127.0.0.1", self.program.port), 30)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return connection
+
+    def request(self, *, stream: bool = False) -> bytes:
+        body = json.dumps({"stream": stream, "model": "m", "messages": [{"role": "user", "content": "Hello. " * 100}]})
+        head = f"Host: 127.0.0.1\r\nContent-Type: application/json\r\nAuthorization: Bearer {rivals.TOKEN}"
+        return f"POST {self.prefix}{PATH} HTTP/1.1\r\n{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+
+
+def _read_reply(connection: socket.socket) -> None:
+    data = b""
+    while True:
+        data += (piece := connection.recv(65536))
+        head, parted, body = data.partition(b"\r\n\r\n")
+        if not piece or (parted and b" 200 " not in head[:15]):
+            raise RuntimeError(f"The benchmark's request failed: {data!r}")
+        length = re.search(rb"content-length: (\d+)", head.lower())
+        if parted and (len(body) >= int(length[1]) if length else body.endswith(b"0\r\n\r\n")):
+            return
+
+
+def _latency_ms(target: Target) -> float:
+    request = target.request()
+    with target.connect() as connection:
+
+        def exchange() -> None:
+            connection.sendall(request)
+            _read_reply(connection)
+
+        return statistics.median(timed_ms(exchange) for _ in range(target.requests))
+
+
+def _chunk_delay_ms(target: Target) -> float:
+    delays, data = [], b""
+    with target.connect() as connection:
+        connection.sendall(target.request(stream=True))
+        while not data.endswith(b"0\r\n\r\n") and (data := connection.recv(65536)):
+            now = time.monotonic_ns()
+            delays += [(now - int(sent)) / 1e6 for sent in re.findall(rb"@(\d+)@", data)]
+    return statistics.median(delays)
+
+
+def _requests_per_s(target: Target) -> float:
+    request, done = target.request(), 0
+    with selectors.DefaultSelector() as selector, contextlib.ExitStack() as stack:
+        began = time.monotonic()
+        for _ in range(CONNECTIONS):
+            connection = stack.enter_context(target.connect())
+            selector.register(connection, selectors.EVENT_READ, connection)
+            connection.sendall(request)
+        while selector.get_map():
+            for key, _ in selector.select():
+                _read_reply(key.data)
+                done += 1
+                if time.monotonic() - began < BURST_S:
+                    key.data.sendall(request)
+                else:
+                    selector.unregister(key.data)
+        return done / (time.monotonic() - began)
+
+
+def _large_request(broker: Broker) -> Row:
+    assert broker.process
+    process = Path(f"/proc/{broker.process.pid}")
+
+    def megabytes(field: str) -> float:
+        return int(re.findall(rf"{field}:\s+(\d+)", (process / "status").read_text())[0]) * 1024 / 1e6
+
+    (process / "clear_refs").write_text("5")  # forgets the peak so far
+    before, body = megabytes("VmRSS"), {"model": "m", "messages": [{"images": ["A" * LARGE_MB * 10**6]}]}
+    http.post(f"{broker.url}/proxy/llm{PATH}", json=body).raise_for_status()
+    return ratio_row(
+        "Memory for a 20 MB request", {"ours": megabytes("VmHWM") - before, "its size": LARGE_MB}, " MB", "its size", 2
+    )
+
+
+def measure(folder: Path, *, peers: bool) -> Iterator[Row]:
+    with contextlib.ExitStack() as stack:
+        upstream = stack.enter_context(rivals.floor(folder, "upstream"))
+        broker = Broker(folder / "broker", server_table("llm", "ollama", upstream.url))
+        targets = {"ours": Target(broker, "/proxy/llm"), BARE: Target(rivals.floor(folder, "bare", upstream.url))}
+        if nginx := rivals.nginx(folder, upstream):
+            targets["nginx"] = Target(nginx)
+        if peers:
+            targets["gpu-broker 0.5.0"] = Target(rivals.gpu_broker(folder, upstream), requests=10)
+            targets["bastion-broker 0.6.0"] = Target(rivals.bastion(folder, upstream), requests=10)
+        for target in targets.values():
+            stack.enter_context(target.program)
+        for title, how, rounds in (
+            ("Added to a request", _latency_ms, 21),
+            ("Added to a streamed chunk", _chunk_delay_ms, 9),
+        ):
+            cases = {
+                name: functools.partial(how, target) for name, target in (targets | {"": Target(upstream)}).items()
+            }
+            medians = interleaved(rounds, cases)
+            direct = medians.pop("")
+            yield ratio_row(title, {name: value - direct for name, value in medians.items()}, " ms", BARE, 1.5)
+        rates = interleaved(7, {name: functools.partial(_requests_per_s, target) for name, target in targets.items()})
+        yield ratio_row(f"Requests a second, {CONNECTIONS} connections", rates, "", BARE, 0.7)
+        yield _large_request(broker)

@@ -1,0 +1,139 @@
+"""What the broker adds to a swap with real Ollama, and what the pack adds to a render in real ComfyUI."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from rig import parts
+from rig.running import CHAT, Broker, ComfyUI, Ollama, failure, http, server_table, until
+
+from .figures import Row, interleaved, ratio_row, timed_ms
+
+HELLO = {"model": CHAT, "messages": [{"role": "user", "content": "Hello"}], "options": {"num_predict": 1}}
+
+
+def _first_token_at(url: str) -> float:
+    with http.post(f"{url}/api/chat", json=HELLO, stream=True) as reply:
+        reply.raise_for_status()
+        moments = [time.perf_counter() for _ in reply.iter_lines(None)]
+    return moments[0]
+
+
+def measure_swap(folder: Path) -> Iterator[Row]:
+    with (
+        Ollama(folder / "ollama") as ollama,
+        Broker(folder / "swap", server_table("llm", "ollama", ollama.url)) as broker,
+    ):
+        leases: list[Any] = []
+
+        def acquire() -> None:
+            leases.append(broker.post("/v1/leases", {"client": "bench", "device": "host"}).json())
+            assert leases[-1]["evicted"]
+
+        def release() -> None:
+            http.delete(f"{broker.url}/v1/leases/{leases.pop()['id']}")
+
+        def unload() -> None:
+            ollama.post("/api/generate", {"model": CHAT, "keep_alive": 0})
+            while ollama.resident():
+                time.sleep(0.002)
+
+        def rested() -> None:
+            until(lambda: not broker.get("/v1/status")["owed"], "the restore")
+            ollama.load(CHAT)
+            time.sleep(1.2)
+
+        def acquire_ms() -> float:
+            rested()
+            took = timed_ms(acquire)
+            release()
+            return took
+
+        def unload_ms() -> float:
+            rested()
+            return timed_ms(unload)
+
+        def held_ms() -> float:
+            rested()
+            acquire()
+            with ThreadPoolExecutor(1) as thread:
+                chat = thread.submit(_first_token_at, f"{broker.url}/proxy/llm")
+                time.sleep(0.3)
+                began = time.perf_counter()
+                release()
+                return 1000 * (chat.result() - began)
+
+        def cold_ms() -> float:
+            rested()
+            unload()
+            time.sleep(0.3)
+            began = time.perf_counter()
+            return 1000 * (_first_token_at(ollama.url) - began)
+
+        floor = "an unload polled every 2 ms"
+        yield ratio_row(
+            "Acquire, evicting a real Ollama model",
+            interleaved(15, {"ours": acquire_ms, floor: unload_ms}),
+            " ms",
+            floor,
+            1.5,
+        )
+        floor = "a direct cold request"
+        yield ratio_row(
+            "Release to a held chat's first token",
+            interleaved(15, {"ours": held_ms, floor: cold_ms}),
+            " ms",
+            floor,
+            1.1,
+        )
+
+
+def _stock_prompt(seed: int) -> Any:
+    prompt = json.loads((parts.ROOT / "workflows" / "api" / "text_to_image_with_handover.json").read_text())
+    del prompt["4"], prompt["10"]
+    for node in prompt.values():
+        node["inputs"] = {
+            k: [{"4": "3", "10": "9"}.get(v[0], v[0]), v[1]] if isinstance(v, list) else v
+            for k, v in node["inputs"].items()
+        }
+    prompt["7"]["inputs"] |= {"width": 16, "height": 16}
+    prompt["8"]["inputs"] |= {"steps": 1, "seed": seed}
+    return prompt
+
+
+def measure_render(folder: Path) -> Iterator[Row]:
+    """Time by ComfyUI's own clock. The picture is tiny, so that the render's noise does not drown the difference."""
+    seeds = itertools.count()
+    with Ollama(folder / "empty") as ollama:
+        broker = Broker(folder / "render", "[comfyui]\nautostart = false\n" + server_table("llm", "ollama", ollama.url))
+        plain = ComfyUI(folder / "plain", broker.config)
+        plain.command = (*plain.command, "--disable-all-custom-nodes")
+        with broker, plain, ComfyUI(folder / "packed", broker.config) as packed:
+
+            def render_ms(comfy: ComfyUI, *, cold: bool) -> float:
+                if cold:  # both start with their weights unloaded, and ours with no lease
+                    comfy.post("/vram-broker/free") if comfy is packed else comfy.post("/free", {"unload_models": True})
+                    time.sleep(0.6)
+                prompt_id = comfy.queue(_stock_prompt(next(seeds)))
+                time.sleep(0.5)  # polling would take a core from the render
+                result = comfy.result(prompt_id)
+                assert not failure(result)
+                moments = {kind: details["timestamp"] for kind, details in result["status"]["messages"]}
+                return float(moments["execution_success"] - moments["execution_start"])
+
+            for title, cold in (
+                ("A stock render that keeps its lease", False),
+                ("A stock render that must acquire", True),
+            ):
+                both = {"ours": packed, "plain": plain}
+                took = interleaved(41, {name: partial(render_ms, comfy, cold=cold) for name, comfy in both.items()})
+                more = took["ours"] - took["plain"]
+                beside = f"without the pack: {took['plain']:.0f} ms"
+                yield Row(title, f"{took['ours']:.0f} ms", beside, f"{more:+.0f} ms", "at most 10 ms more", more <= 10)
