@@ -27,7 +27,7 @@ lint: $(READY)
 	done
 
 soak: $(READY)
-	SOAK_FAULTS=$(or $(FAULTS),200) SOAK_SEED=$(or $(SEED),1) $(BIN)/pytest -s tests/real/test_soak.py
+	SOAK_FAULTS=$(or $(FAULTS),200) SOAK_SEED=$(or $(SEED),1) $(BIN)/pytest -s --timeout 0 tests/real/test_soak.py
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -14,7 +14,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from rig.running import Broker, Program, http, server_table
+from gpu_broker.service.ports import allow_many_connections
+from rig.running import Broker, Program, http, server_table, until
 
 from . import rivals
 from .figures import Row, interleaved, ratio_row, timed_ms
@@ -34,8 +35,10 @@ class Target:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         return connection
 
-    def request(self, *, stream: bool = False) -> bytes:
-        body = json.dumps({"stream": stream, "model": "m", "messages": [{"role": "user", "content": "Hello. " * 100}]})
+    def request(self, *, stream: bool = False, model: str = "m") -> bytes:
+        body = json.dumps(
+            {"stream": stream, "model": model, "messages": [{"role": "user", "content": "Hello. " * 100}]}
+        )
         head = f"Host: 127.0.0.1\r\nContent-Type: application/json\r\nAuthorization: Bearer {rivals.TOKEN}"
         return f"POST {self.prefix}{PATH} HTTP/1.1\r\n{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
 
@@ -107,6 +110,22 @@ def _large_request(broker: Broker) -> Row:
     )
 
 
+def _status_under_load(target: Target) -> Row:
+    broker = target.program
+    allow_many_connections()
+    lease = broker.post("/v1/leases", {"client": "bench", "device": "host", "need_mib": 1, "ttl_s": 600}).json()
+    quiet = interleaved(21, {"": lambda: timed_ms(lambda: broker.get("/v1/status"))})[""]
+    with contextlib.ExitStack() as stack:
+        for _ in range(1000):
+            stack.enter_context(target.connect()).sendall(target.request(model="n"))
+        until(lambda: len(broker.get("/v1/status")["queue"]) == 1000, "all are held")
+        loaded = interleaved(21, {"": lambda: timed_ms(lambda: broker.get("/v1/status"))})[""]
+    http.delete(f"{broker.url}/v1/leases/{lease['id']}")
+    return Row(
+        "Status with 1,000 requests held", f"{loaded:.0f} ms", f"with none: {quiet:.1f} ms", f"{loaded / quiet:.0f}x"
+    )
+
+
 def measure(folder: Path, *, peers: bool) -> Iterator[Row]:
     with contextlib.ExitStack() as stack:
         upstream = stack.enter_context(rivals.floor(folder, "upstream"))
@@ -132,3 +151,4 @@ def measure(folder: Path, *, peers: bool) -> Iterator[Row]:
         rates = interleaved(7, {name: functools.partial(_requests_per_s, target) for name, target in targets.items()})
         yield ratio_row(f"Requests a second, {CONNECTIONS} connections", rates, "", BARE, 0.7)
         yield _large_request(broker)
+        yield _status_under_load(targets["ours"])

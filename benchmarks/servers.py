@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import re
 import sys
 import time
 from collections.abc import AsyncIterator
@@ -19,8 +20,9 @@ async def upstream(request: web.Request) -> web.StreamResponse:
     """An Ollama that answers at once. Each streamed chunk holds the time at which it was sent."""
     body = await request.read()
     if not request.path.endswith("/completions"):
-        return web.json_response({"models": [MODEL], "capabilities": ["completion"]})
-    if b'"stream": true' not in body[:200]:
+        unloaded = [MODEL | {"name": "n:latest", "size": 1 << 50}] if request.path == "/api/tags" else []
+        return web.json_response({"models": [MODEL, *unloaded], "capabilities": ["completion"]})
+    if not re.search(rb'"stream": ?true', body[:4096]):
         return web.json_response(ANSWER)
     reply = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
     await reply.prepare(request)

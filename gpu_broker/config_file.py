@@ -89,6 +89,8 @@ def parse_config(text: str, source: str = "config") -> Config:
 def _syntax_hint(text: str, error: str) -> str:
     number = re.search(r"line (\d+)", error)
     line = text.split("\n")[int(number[1]) - 1] if number else ""
+    if line.lstrip().startswith("```"):
+        return " Remove the ``` lines that came with the copied text."
     if re.search(r'"[^"]*\\', line):
         return " Put Windows paths in single quotes: 'C:\\Users\\me'."
     if re.search("[\u201c\u201d\u2018\u2019\u00a0]", line):

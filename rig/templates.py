@@ -70,6 +70,7 @@ LAY_OUT = """async ({ name, prompt, note, groups, version }) => {
   await app.loadApiJson(prompt, name);
   const graph = app.graph, width = 340, gap = 30, top = 190;
   const heights = { LoadImage: 340, SaveImage: 380, LlamaCppVisionCaption: 660, CLIPTextEncode: 150, PreviewAny: 240 };
+  const ours = { cnr_id: "vram-broker", ver: version };
   let x = 0;
   for (const [title, columns] of groups) {
     const left = x;
@@ -79,7 +80,7 @@ LAY_OUT = """async ({ name, prompt, note, groups, version }) => {
       for (const node of column.map((id) => graph.getNodeById(id))) {
         node.pos = [x + gap / 2, y];
         node.setSize([width, Math.max(heights[node.type] ?? 0, node.computeSize()[1])]);
-        if (node.constructor.category === "VRAM Broker") Object.assign(node.properties, { cnr_id: "vram-broker", ver: version });
+        if (node.constructor.category === "VRAM Broker") Object.assign(node.properties, ours);
         y += node.size[1] + 60;
       }
       bottom = Math.max(bottom, y - 40);

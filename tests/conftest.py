@@ -16,6 +16,13 @@ for name in [name for name in os.environ if name.startswith(("VRAM_BROKER", "OLL
     del os.environ[name]
 
 
+def pytest_ignore_collect(collection_path, config):
+    """A GPU machine has few packages, so `-m gpu` does not even import the other tests."""
+    other = collection_path.name.startswith("test_") or (collection_path / "conftest.py").exists()
+    inside = collection_path != ROOT / "tests" and "gpu" not in collection_path.relative_to(ROOT).parts
+    return True if config.option.markexpr == "gpu" and other and inside else None
+
+
 @pytest.fixture
 def world(tmp_path):
     """A 6 GB and a 24 GB simulated card, a stand-in Ollama on the larger, and a broker to start."""

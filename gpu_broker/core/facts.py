@@ -43,6 +43,7 @@ class Resident:
     busy: bool = False
     shape: str = ""  # a request with another shape makes the server reload the model
     recipe: Recipe = field(default_factory=dict)
+    by_request: bool = False  # any request of its shape brings it back whole, so none need wait for a restore
     stuck: str = ""  # why it cannot be evicted, and the ways out
     shares: Mapping[str, int] = field(default_factory=dict)  # MiB by device, where the driver names processes
 

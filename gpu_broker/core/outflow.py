@@ -21,6 +21,7 @@ def owe(state: State, key: ModelKey, resident: Resident) -> Debt:
         mib = resident.vram_mib or state.knowledge(key).mib
         beside = frozenset(state.resident_keys()) | frozenset(state.debts)
         debt = Debt(resident.recipe, resident.shape, mib, resident.vram_mib == 0, beside - state.transient)
+        debt.by_request = resident.by_request
         state.debts[key] = debt
     return debt
 

@@ -1,8 +1,8 @@
 """Paying what is owed.
 
 A restore waits for its devices to have no holder and no lease next in line, and for the model to fit. It goes before
-the requests that want the model as it was, and after all others. It evicts nothing of the user's: only a model that
-a caption left behind makes way for it.
+the requests that want the model as it was, unless they bring it back whole themselves, and after all others.
+It evicts nothing of the user's: only a model that a caption left behind makes way for it.
 """
 
 from __future__ import annotations
@@ -96,7 +96,9 @@ def before(state: State, request: Request) -> ModelKey | None:
         for other in state.restoring:
             if other.server == key.server:
                 return other
-    wants_it = debt and debt.shape == request.load.shape and (debt.reload or not state.resident(key))
+    wants_it = (
+        debt and debt.shape == request.load.shape and (debt.reload or not (state.resident(key) or debt.by_request))
+    )
     if debt and wants_it and not obstacle(state, key, debt, wanted=True):
         _start(state, key, debt)
         return key
@@ -118,6 +120,13 @@ def pay(state: State) -> None:
                 outflow.evict(state, leftovers, _devices(state, key, debt)[0], owed=False)
 
 
+def settle(state: State, key: ModelKey) -> None:
+    del state.debts[key]
+    for other in state.debts.values():
+        other.beside |= {key}
+    state.notice("restored", f"{key} is back.")
+
+
 def ended(state: State, event: RestoreEnded) -> None:
     key, debt = event.key, state.debts.get(event.key)
     state.restoring.discard(key)
@@ -125,10 +134,7 @@ def ended(state: State, event: RestoreEnded) -> None:
     if debt is None or event.abandoned:
         return
     if not event.error:
-        del state.debts[key]
-        for other in state.debts.values():
-            other.beside |= {key}
-        state.notice("restored", f"{key} is back.")
+        settle(state, key)
         return
     debt.failures += 1
     debt.retry_at = state.now + 2 ** (debt.failures - 1)

@@ -183,6 +183,7 @@ class Debt:
     beside: frozenset[ModelKey] = frozenset()  # what it shared its devices with
     reload: bool = False  # it came in during a lease and spilled
     evicted: bool = True  # False: owed only for as long as it stays resident
+    by_request: bool = False
     failures: int = 0
     retry_at: float = NEVER
 

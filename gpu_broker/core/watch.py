@@ -7,7 +7,7 @@ probably loading then, unseen, and is evicted like the others.
 
 from __future__ import annotations
 
-from . import outflow, placement
+from . import outflow, placement, restores
 from .effects import LevelChanged, Look, Measure
 from .events import Measured, Seen
 from .facts import HOST, ModelKey, Reading, Resident
@@ -23,10 +23,16 @@ def _is_active(state: State) -> bool:
     return bool(state.leases or state.claims or state.held or state.restoring or state.landed)
 
 
+def _restore_is_near(state: State) -> bool:
+    """Whether a restore waits for a moment, rather than for a server or for room, which can take days."""
+    moments = [d.deferred_until for d in state.devices.values()] + [debt.retry_at for debt in state.debts.values()]
+    return max(moments) > state.now or any(device.shadow for device in state.devices.values())
+
+
 def _measure_s(state: State) -> float:
     if state.outflows or (state.held and any(device.shadow for device in state.devices.values())):
         return SETTLING_MEASURE_S
-    return LOOK_S[0] if _is_active(state) or state.debts else LOOK_S[1]
+    return LOOK_S[0] if _is_active(state) or (state.debts and _restore_is_near(state)) else LOOK_S[1]
 
 
 def pace_s(state: State) -> float:
@@ -134,6 +140,8 @@ def _close_arrivals(state: State, server: Server) -> None:
         landed = resident is not None and not resident.loading and resident.shape == arrival.load.shape
         if key not in state.restoring and (landed or not state.in_use(key)):
             del server.arriving[model]
+            if landed and (debt := state.debts.get(key)) and debt.by_request and not debt.reload:
+                restores.settle(state, key)
             if landed and arrival.free_before:
                 state.landed.append((key, arrival, state.doubt()))
     for model in server.displaceable.keys() - server.residents.keys():

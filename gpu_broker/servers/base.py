@@ -36,6 +36,10 @@ class Stopped(ServerError):
     """Nothing listens at the address, so nothing there holds memory."""
 
 
+class WrongKind(ServerError):
+    """Something else answers at the address."""
+
+
 @dataclass
 class Listing:
     residents: Sequence[Resident]
@@ -82,6 +86,7 @@ class Adapter(ABC):
         self.name, self.config, self.http, self.config_path = name, config, http, config_path
         self.url = config.url
         self.offers: dict[str, Offer] = {}
+        self.discovered = False
 
     def __str__(self) -> str:
         return f"{self.name} at {self.url}"
@@ -164,7 +169,7 @@ class Adapter(ABC):
         try:
             yield
         except (AttributeError, LookupError, TypeError, ValueError) as error:
-            raise ServerError(f"{self} does not answer like {self.kind}. Check its kind and url.") from error
+            raise WrongKind(f"{self} does not answer like {self.kind}. Check its kind and url.") from error
 
     async def ask(self, method: str, path: str, body: object = None, timeout_s: float = ASK_S) -> Any:
         """Call the server and return its JSON, or None if the reply is something else."""

@@ -60,4 +60,6 @@ class Discovery:
         return None
 
     def adapter(self, kind: str, url: str, taken: Collection[str]) -> Adapter:
-        return self._adapter(f"{kind}-{endpoint(url)[1]}" if kind in taken else kind, kind, url)
+        adapter = self._adapter(f"{kind}-{endpoint(url)[1]}" if kind in taken else kind, kind, url)
+        adapter.discovered = True
+        return adapter

@@ -27,6 +27,7 @@ from .base import LOAD_S, Adapter, Call, Listing, Offer, ServerError, Stopped
 from .command import Command
 
 HARMLESS_GETS = ("/models", "/v1/models", "/health", "/v1/health", "/models/sse")
+HARMLESS_POSTS = ("/models", "/v1/streams/lookup", "/tools", "/cors-proxy")
 WAKING_GETS = ("/slots", "/metrics", "/lora-adapters")
 ASLEEP, ASLEEP_MIB = "asleep", 600
 
@@ -133,7 +134,7 @@ class LlamaCpp(Command):
         if self.router is None:
             with contextlib.suppress(ServerError):
                 await self.look()
-        if call.method == "OPTIONS" or (call.method != "POST" and call.path in HARMLESS_GETS):
+        if call.method == "OPTIONS" or call.path in (HARMLESS_POSTS if call.method == "POST" else HARMLESS_GETS):
             return None
         if self.router or (self.router is None and not self.config.start):
             load = await Adapter.load_of(self, call)

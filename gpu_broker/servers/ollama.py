@@ -155,6 +155,7 @@ class Ollama(Adapter):
             busy=life < timedelta(seconds=-1),  # only an answer in flight keeps a model past its time
             shape=model.shape(options),
             recipe=recipe,
+            by_request=recipe["keep_alive"] is None,
         )
 
     async def refresh(self) -> None:

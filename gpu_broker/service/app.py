@@ -52,7 +52,7 @@ async def _until_stopped(broker: Broker, api: Api) -> None:
             if (event := api.status_event()) != pushed:
                 broker.feed.publish(event)
                 pushed = event
-        active = broker.state.leases or broker.state.claims or broker.state.debts
+        active = broker.state.leases or broker.state.claims or broker.state.restoring
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(broker.stop_asked.wait(), PUSH_S[0] if active else PUSH_S[1])
 

@@ -124,17 +124,14 @@ class Broker:
         await self._await_polls(0.25)
 
     async def discover(self) -> None:
-        known = {adapter.url for adapter in self.adapters.values()}
-        urls = [url for url in self._discovery.urls if url not in known or not self._answers_at(url)]
+        """Look for servers wherever none is up: another kind may have taken over a port."""
+        up = [name for name, server in self.state.servers.items() if server.reachable or server.problem]
+        urls = [url for url in self._discovery.urls if url not in [self.adapters[name].url for name in up]]
         for url, kind in zip(urls, await asyncio.gather(*map(self._discovery.identify, urls)), strict=True):
             if kind and not any((other.url, other.kind) == (url, kind) for other in self.adapters.values()):
                 adapter = self._discovery.adapter(kind, url, self.adapters)
                 self.feed.tell("server", f"Found {adapter}.")
                 self._add(adapter)
-
-    def _answers_at(self, url: str) -> bool:
-        """Whether the address is accounted for. Another kind of server may have taken over the port."""
-        return any(a.url == url and not self.state.servers[name].problem for name, a in self.adapters.items())
 
     async def _keep_discovering(self) -> None:
         while True:

@@ -13,7 +13,7 @@ from ..core.facts import Reading
 from ..devices import Devices
 from ..devices.owners import shares_by_model
 from ..servers import eviction
-from ..servers.base import Adapter, Listing, ServerError, Stopped
+from ..servers.base import Adapter, Listing, ServerError, Stopped, WrongKind
 from .feed import log
 
 DRIVER_S = 2
@@ -62,6 +62,8 @@ async def look(adapter: Adapter, driver: Driver, effect: fx.Look) -> ev.Seen:
     except Stopped:
         return ev.Seen(effect.server, effect.epoch, stopped=True)
     except Exception as error:  # noqa: BLE001
+        if adapter.discovered and (isinstance(error, WrongKind) or getattr(error, "status", None) == 404):
+            return ev.Seen(effect.server, effect.epoch, stopped=True)  # another program has taken its port
         silent = isinstance(error, ServerError) and error.silent
         return ev.Seen(effect.server, effect.epoch, problem=_describe(error), silent=silent)
     residents = [r if r.loading else replace(r, shares=shares.get(r.name, {})) for r in listing.residents]

@@ -30,23 +30,28 @@ PHRASE_END = re.compile(r"[,;.!?](?=\s|$)|[\n\u3002\uff0c\u3001]")
 QUOTES = ('""', "''", "\u201c\u201d")
 
 
+def _at_openings(text: str) -> tuple[str, list[str]]:
+    pieces = OPENS.split(text)
+    return pieces[0], pieces[1:]
+
+
 def split_reasoning(answer: str) -> tuple[str, str]:
     """Return the answer without its reasoning, and the reasoning.
 
     A chat template may have opened the reasoning itself, so all before a closing tag that stands alone is reasoning.
     So is all after an opening tag that is never closed.
     """
-    parts: list[str] = CLOSES.split(answer)
+    parts = CLOSES.split(answer)
     kept: list[str] = []
     thoughts: list[str] = []
     for part in parts[:-1]:
-        before, *inside = OPENS.split(part)
+        before, inside = _at_openings(part)
         if inside:
             kept.append(before)
             thoughts += inside
         else:
             thoughts, kept = [*thoughts, *kept, before], []
-    after, *unclosed = OPENS.split(parts[-1])
+    after, unclosed = _at_openings(parts[-1])
     return "".join([*kept, after]).strip(), "\n".join(filter(None, map(str.strip, thoughts + unclosed)))
 
 

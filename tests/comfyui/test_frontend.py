@@ -21,7 +21,8 @@ expect.set_options(timeout=30_000)
 
 SHRINK = """() => {
   const small = { width: 64, height: 64, steps: 1, seed: Math.floor(Math.random() * 1e9) };
-  for (const widget of app.graph.nodes.flatMap((node) => node.widgets ?? [])) widget.value = small[widget.name] ?? widget.value;
+  const widgets = app.graph.nodes.flatMap((node) => node.widgets ?? []);
+  for (const widget of widgets) widget.value = small[widget.name] ?? widget.value;
 }"""
 
 

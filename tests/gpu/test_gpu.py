@@ -12,7 +12,12 @@ from support.ollama import CHAT, Ollama
 
 pytestmark = pytest.mark.gpu
 
-HOLD = "import sys, torch; kept = torch.ones(int(sys.argv[1]) << 20, dtype=torch.uint8, device='cuda'); print(flush=True); input()"
+HOLD = """
+import sys, torch
+kept = torch.ones(int(sys.argv[1]) << 20, dtype=torch.uint8, device="cuda")
+print(flush=True)
+input()
+"""
 
 
 @pytest.fixture(scope="module")

@@ -125,6 +125,7 @@ def test_sleeping_single_model_is_not_in_the_way_and_is_not_woken(tmp_path, brok
         broker = broker_for(server, "llama.cpp")
         until(lambda: not broker.get("/v1/status")["servers"][0]["models"], "it falls asleep while it is polled")
         acquire(broker, device="host")
+        assert "X-Job-Id" not in call("POST", f"{broker.proxy}/v1/streams/lookup", {}).headers
         background(call, "GET", f"{broker.proxy}/slots")
         queued(broker)
         assert server.get("/props")["is_sleeping"]

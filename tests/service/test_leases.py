@@ -51,6 +51,20 @@ def test_pin_is_put_back_on_a_model_that_a_chat_reloaded_with_other_options(worl
     assert state(world) == {CHAT: (8192, True)} and world.ollama.loads == [CHAT, CHAT]
 
 
+def test_plain_model_is_brought_back_by_the_held_chat_itself(world):
+    world.ollama.load(CHAT)
+    broker = world.serve()
+    lease, chat = acquire(broker), world.chat()
+    queued(broker)
+    world.ollama.seen.clear()
+    release(broker, lease)
+    said(chat.result())
+    settled(broker)
+    assert [path for method, path, _ in world.ollama.seen if method == "POST"] == ["/api/chat"] and notices(
+        broker, "restored"
+    )
+
+
 def test_hanging_up_withdraws_and_what_was_evicted_comes_back(world):
     world.ollama.load(CHAT)
     world.ollama.load(VISION)

@@ -38,6 +38,17 @@ def test_servers_are_found_even_if_they_start_later_and_other_programs_are_not(w
     assert {method for method, *_ in others[1].seen} == {"GET"} and len(others[1].seen) == 4
 
 
+def test_found_server_whose_port_goes_to_another_counts_as_stopped(world):
+    world.ollama.load(CHAT)
+    broker = world.serve(config=f"discover = ['{world.ollama.url}']")
+    world.ollama.handle = LlamaSwap().handle
+    until(
+        lambda: [server["reachable"] for server in broker.get("/v1/status")["servers"]] == [False, True], "the change"
+    )
+    lease = acquire(broker, device="host")
+    assert (lease["evicted"], lease["warnings"]) == ([{"server": "llama-swap", "model": LlamaSwap.model}], [])
+
+
 def test_with_servers_in_the_config_only_those_are_called(world):
     other = world.enter_context(LlamaSwap())
     acquire(world.serve(top=f"discover = ['{other.url}']", OLLAMA_HOST=other.url))

@@ -29,6 +29,7 @@ class Sim:
         self.resident, self.other, self.lagging = {}, {}, []
         self.log, self.pending, self.requests, self.verdicts = [], [], {}, {}
         self.lag_s, self.readable, self.stopped, self.local_time = 0, True, False, None
+        self.frozen = False
         self.on_effect = lambda effect: None
         for name in resident:
             self.load(name)
@@ -50,6 +51,8 @@ class Sim:
                 events += filter(None, [self._answer(effect)])
 
     def _answer(self, effect):
+        if isinstance(effect, fx.Look) and self.frozen:
+            return ev.Seen("llm", effect.epoch, problem="llm is silent.", silent=True)
         if isinstance(effect, fx.Look):
             residents = [
                 Resident(

@@ -75,6 +75,7 @@ def test_kinds_in_any_spelling(kind):
         ('state_dir = "C:\\Users\\me"', "single quotes"),
         ('state_dir = "C:\\temp\\new"', "single quotes"),
         ("listen = \u201c8747\u201d", "curly quotes"),
+        ("```toml\nturn_s = 1\n```", "Remove the ``` lines"),
         ("[[schedule]]\nfrom = 6:00", "go in quotes"),
         ('[schedule]\nfrom = "6:00"\nto = "7:00"', "double brackets"),
         ('[[schedule]]\nfrom = "25:00"\nto = "7:00"', '[[schedule]] number 1 from: "25:00" is not a time'),

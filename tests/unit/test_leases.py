@@ -266,6 +266,16 @@ def test_stranger_that_spilled_recalls_an_idle_holder_and_is_reloaded():
     assert sim.resident["chat"].where == {BIG: 14000}
 
 
+def test_lease_waits_a_while_for_a_server_that_fell_silent_and_is_then_granted_with_a_warning():
+    sim = Sim()
+    sim.frozen = True
+    sim.acquire()
+    sim.wait(19)
+    assert sim.state.claims["L"].waiting_for == "llm to answer"
+    sim.wait(2)
+    assert sim.verdicts["L"].warnings == ["llm is silent. Whatever it holds was not evicted."]
+
+
 def test_stopping_turns_waiters_away_and_keeps_the_debt():
     sim = Sim("chat")
     sim.acquire()

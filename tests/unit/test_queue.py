@@ -256,5 +256,8 @@ def test_history_is_bounded():
 def test_request_on_a_frozen_server_is_ended_by_name():
     sim = Sim("chat")
     sim.ask()
-    sim.arbiter.handle(ev.Seen("llm", sim.state.epoch, problem="llm did not answer.", silent=True), 1)
-    assert fx.Refuse("R", "cut", "llm did not answer.") in sim.arbiter.handle(ev.Tick(), 61)
+    sim.frozen = True
+    sim.wait(60)
+    assert sim.passed("R")
+    sim.wait(4)
+    assert sim.verdicts["R"] == fx.Refuse("R", "cut", "llm is silent.")
