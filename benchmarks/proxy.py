@@ -140,7 +140,7 @@ def measure(folder: Path, *, peers: bool) -> Iterator[Row]:
             stack.enter_context(target.program)
         for title, how, rounds in (
             ("Added to a request", _latency_ms, 21),
-            ("Added to a streamed chunk", _chunk_delay_ms, 9),
+            ("Added to a streamed chunk", _chunk_delay_ms, 81),
         ):
             cases = {
                 name: functools.partial(how, target) for name, target in (targets | {"": Target(upstream)}).items()

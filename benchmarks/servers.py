@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator
 import aiohttp
 from aiohttp import web
 
-CHUNKS, CHUNK_S = 200, 0.003
+CHUNKS, CHUNK_S = 30, 0.003
 MODEL = {"name": "m:latest", "size": 1 << 20, "size_vram": 0, "expires_at": "2999-01-01T00:00:00Z"}
 ANSWER = {"choices": [{"message": {"role": "assistant", "content": "hi"}, "finish_reason": "stop"}]}
 

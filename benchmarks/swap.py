@@ -133,7 +133,7 @@ def measure_render(folder: Path) -> Iterator[Row]:
                 ("A stock render that must acquire", True),
             ):
                 both = {"ours": packed, "plain": plain}
-                took = interleaved(41, {name: partial(render_ms, comfy, cold=cold) for name, comfy in both.items()})
+                took = interleaved(61, {name: partial(render_ms, comfy, cold=cold) for name, comfy in both.items()})
                 more = took["ours"] - took["plain"]
                 beside = f"without the pack: {took['plain']:.0f} ms"
                 yield Row(title, f"{took['ours']:.0f} ms", beside, f"{more:+.0f} ms", "at most 10 ms more", more <= 10)

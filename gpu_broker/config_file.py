@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import difflib
+import functools
 import os
 import re
 import sys
@@ -63,10 +64,15 @@ def load_config(path: Path | None = None) -> Config:
         data = path.read_bytes()
     except FileNotFoundError:
         if path == _default_path():
-            return Config()
+            return _from_bytes(b"", path)
         raise ConfigError(f"{path} does not exist. Create it, or correct --config or VRAM_BROKER_CONFIG.") from None
     except OSError as error:
         raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
+    return _from_bytes(data, path)
+
+
+@functools.lru_cache(1)  # the pack reads the file for every prompt
+def _from_bytes(data: bytes, path: Path) -> Config:
     try:
         text = data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
     except UnicodeDecodeError:

@@ -27,12 +27,7 @@ PREAMBLE = re.compile(
 AFTERWORD = re.compile(r"(?:^|\n|(?<=[.,] ))\s*(?:negative prompt\s*[:\n]|let me know\b).*", re.I | re.S)
 MARKUP = re.compile(r"```\w*(?=\n)|`+|\*\*|^[ \t]*(?:#+|>|[-*•]+|\d+[.)])(?:[ \t]+|$)", re.M)
 PHRASE_END = re.compile(r"[,;.!?](?=\s|$)|[\n\u3002\uff0c\u3001]")
-QUOTES = ('""', "''", "\u201c\u201d")
-
-
-def _at_openings(text: str) -> tuple[str, list[str]]:
-    pieces = OPENS.split(text)
-    return pieces[0], pieces[1:]
+QUOTES = (('"', '"'), ("'", "'"), ("\u201c", "\u201d"))
 
 
 def split_reasoning(answer: str) -> tuple[str, str]:
@@ -41,17 +36,17 @@ def split_reasoning(answer: str) -> tuple[str, str]:
     A chat template may have opened the reasoning itself, so all before a closing tag that stands alone is reasoning.
     So is all after an opening tag that is never closed.
     """
-    parts = CLOSES.split(answer)
+    *closed, rest = CLOSES.split(answer)
     kept: list[str] = []
     thoughts: list[str] = []
-    for part in parts[:-1]:
-        before, inside = _at_openings(part)
+    for part in closed:
+        before, *inside = OPENS.split(part)
         if inside:
             kept.append(before)
             thoughts += inside
         else:
             thoughts, kept = [*thoughts, *kept, before], []
-    after, unclosed = _at_openings(parts[-1])
+    after, *unclosed = OPENS.split(rest)
     return "".join([*kept, after]).strip(), "\n".join(filter(None, map(str.strip, thoughts + unclosed)))
 
 
