@@ -1,9 +1,10 @@
-"""The three places where the pack wraps ComfyUI: loading weights, and the start and the end of a prompt."""
+"""Where the pack wraps ComfyUI: putting weights on a device, and the start and the end of a prompt."""
 
 from __future__ import annotations
 
 import functools
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import comfy.model_management as management
@@ -11,6 +12,7 @@ from server import PromptServer
 
 from . import host, prompts
 from .keeper import keeper, settings
+from .torch_devices import device_id
 
 
 class LoadHook:
@@ -41,11 +43,27 @@ class LoadHook:
                 host.log.warning("VRAM Broker: another node pack replaced load_models_gpu, so it was wrapped again.")
 
 
+def _wrap_home(name: str, home: Callable[[], Any]) -> None:
+    """With --highvram or --gpu-only, loaders build on the GPU before load_models_gpu, but first ask where to."""
+    inner = getattr(management, name)
+
+    @functools.wraps(inner)
+    def where(*arguments: Any, **options: Any) -> Any:
+        if (device := home()).type != "cpu" and host.running_node():
+            with keeper.loading({device_id(device): None}):
+                pass
+        return inner(*arguments, **options)
+
+    setattr(management, name, where)
+
+
 def install() -> None:
     queue = PromptServer.instance.prompt_queue
     get, task_done, load_hook = queue.get, queue.task_done, LoadHook()
 
     def get_and_tell(*arguments: Any, **options: Any) -> Any:
+        if queue.flags.get("free_memory"):  # set while the worker was not waiting, so it woke nobody
+            return None
         taken = get(*arguments, **options)
         if taken is not None:
             try:
@@ -68,5 +86,8 @@ def install() -> None:
 
     keeper.settings = settings()
     load_hook.wrap()
+    _wrap_home("unet_inital_load_device", management.unet_offload_device)
+    for name in ("unet_offload_device", "text_encoder_offload_device", "vae_offload_device"):
+        _wrap_home(name, getattr(management, name))
     queue.get, queue.task_done = get_and_tell, task_done_and_tell
     threading.Thread(target=keeper.watch, name="vram-broker-keeper", daemon=True).start()

@@ -66,7 +66,8 @@ def loaded_weights() -> list[Weights]:
 
 def free_weights() -> None:
     """Unload directly: the /free route waits for the running prompt, and can lose its wake-up."""
-    stuck = not on_cpu() and not all(weights.movable for weights in loaded_weights())
+    high_vram = management.vram_state is management.VRAMState.HIGH_VRAM  # some of its weights are on no list
+    stuck = not on_cpu() and (high_vram or not all(weights.movable for weights in loaded_weights()))
     management.unload_all_models()
     management.soft_empty_cache()
     if stuck:  # they go only with the node cache, which the worker drops between prompts

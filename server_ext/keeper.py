@@ -73,8 +73,11 @@ class Keeper:
             self._review()
 
     @contextlib.contextmanager
-    def loading(self, needs_mib: Mapping[str | None, int]) -> Iterator[None]:
-        """Hold a lease on each device, as large as the prompt declares or the estimate says, while weights load."""
+    def loading(self, needs_mib: Mapping[str | None, int | None]) -> Iterator[None]:
+        """Hold a lease on each device, as large as the prompt declares or the estimate says, while weights load.
+
+        With no estimate, an "auto" need is the whole device.
+        """
         with self._lock:
             running = self.running or Running()
             if (running.terms or self.settings.protect == "all") and not running.unprotected:

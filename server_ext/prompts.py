@@ -22,7 +22,7 @@ class Terms:
     priority: int = 10
     wait_s: float = 3600
 
-    def need_mib(self, estimate_mib: int) -> int | None:
+    def need_mib(self, estimate_mib: int | None) -> int | None:
         return {AUTO: estimate_mib, FIXED: math.ceil(self.need_gb * 1024)}.get(self.need)
 
 
@@ -56,7 +56,7 @@ def declared_terms(graph: Graph) -> dict[str, Terms]:
     return terms
 
 
-def combined(terms: Iterable[Terms], estimate_mib: int) -> tuple[int | None, int, float]:
+def combined(terms: Iterable[Terms], estimate_mib: int | None) -> tuple[int | None, int, float]:
     """Return the need, priority and wait that satisfy all the terms."""
     each = list(terms) or [Terms()]
     needs = [one.need_mib(estimate_mib) for one in each]

@@ -61,5 +61,23 @@ def test_weights_are_gone_before_the_llm_comes_back_and_free_vram_tells_the_trut
             comfy.result(cancelled)
             settled(broker)
             print(f"  left after Cancel {idle - witness.free_at_load[-1]} MiB")
-            assert len(witness.free_at_load) == 4 and idle - min(witness.free_at_load) < LEFT_MIB
+
+            outputs(comfy.run(stock()))  # the button comes while the worker is still tidying up
+            until(lambda: comfy.post("/vram-broker/free").ok, "ComfyUI is idle")
+            settled(broker)
+            print(f"  left after the panel's button {idle - witness.free_at_load[-1]} MiB")
+            assert len(witness.free_at_load) == 5 and idle - min(witness.free_at_load) < LEFT_MIB
             assert "VRAM Broker could not" not in comfy.log.read_text()
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_stock_render_succeeds_on_a_card_that_the_llm_has_filled(card, comfy_on_gpu, tmp_path, mode):
+    with Ollama(card, card.id) as ollama:
+        config = "[comfyui]\nautostart = false\nlinger_s = 0\n" + server_table("ollama", "ollama", ollama.url)
+        with Broker(tmp_path, config) as broker, comfy_on_gpu(broker, *mode.split()) as comfy:
+            ollama.sizes[CHAT] = card.free() - card.context_mib() - UNET_MIB * 3 // 4
+            ollama.load(CHAT)
+            assert card.free() < UNET_MIB
+            outputs(comfy.run(stock()))
+            settled(broker)
+            assert CHAT in ollama.resident

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 from gpu_broker.devices.nvidia import Nvidia
+from rig.running import until
 
 HOLD = """
 import sys, torch
@@ -40,10 +41,16 @@ class RealCard:
             runner.kill()
             runner.wait()
 
+    def context_mib(self):
+        """Return what an owner takes beyond what it asks for."""
+        before = self.free()
+        self.hold(self.id, "probe", 1)
+        taken = before - self.free()
+        self.drop(self.id, "probe")
+        until(lambda: self.free() > before - 64, "the probe's memory is back")
+        return taken
+
     def shrink_to(self, mib):
         """Fill the card until about this much is free."""
-        if self.free() > mib + 1024:
-            before = self.free()
-            self.hold(self.id, "probe", 1)
-            context = before - self.free()
-            self.hold(self.id, "ballast", max(1, self.free() - context - mib))
+        if (ballast := self.free() - self.context_mib() - mib) > 0:
+            self.hold(self.id, "ballast", ballast)
