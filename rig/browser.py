@@ -13,6 +13,7 @@ from . import parts
 from .running import ComfyUI
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+LOOPBACK_ONLY = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 SETTINGS = {"Comfy.TutorialCompleted": True, "Comfy.Minimap.Visible": False, "Comfy.Workflow.Persist": False}
 
 
@@ -31,9 +32,9 @@ def chromium() -> str:
 @contextlib.contextmanager
 def frontend(comfy: ComfyUI, width: int = 1600, height: int = 1000) -> Iterator[Page]:
     comfy.post("/settings", SETTINGS).raise_for_status()
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium(), args=QUIET) as browser:
+    flags = [*QUIET, *LOOPBACK_ONLY]
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium(), args=flags) as browser:
         page = browser.new_page(viewport={"width": width, "height": height})
-        page.route(lambda url: url.startswith("http") and not url.startswith(comfy.url), lambda route: route.abort())
         page.goto(comfy.url)
         page.wait_for_function(
             "window.app?.graph && document.querySelector('.vram-broker-tab-button')", timeout=120_000
