@@ -81,7 +81,7 @@ LAY_OUT = """async ({ name, prompt, note, groups, version }) => {
         node.pos = [x + gap / 2, y];
         node.setSize([width, Math.max(heights[node.type] ?? 0, node.computeSize()[1])]);
         if (node.constructor.category === "VRAM Broker") Object.assign(node.properties, ours);
-        y += node.size[1] + 60;
+        y += node.size[1] + (node.type === "AcquireGPU" ? 130 : 60);  // it grows when its live text appears
       }
       bottom = Math.max(bottom, y - 40);
       x += width + gap;

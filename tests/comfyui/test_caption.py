@@ -33,7 +33,7 @@ def test_twenty_pictures_give_twenty_captions_in_order_with_one_load(comfy, worl
     graph["list"] = node("CreateList", **{"inputs.input0": ["low", 0], "inputs.input1": ["high", 0]})
     with screen(comfy) as shows:
         result = outputs(comfy.run(graph))
-        until(lambda: shows('"value": 7, "max": 20'), "the progress bar")
+        until(lambda: all(shows(f'"value": {n}, "max": 20') for n in (1, 20)), "the progress bar")  # it skips others
     assert result[CAPTION]["text"] == [f"red {red}" for red in range(20)] == result["3"]["text"][0].split("\n")
     assert world.ollama.loads == [VISION] and not any(body["think"] for body in world.ollama.asked)
 
