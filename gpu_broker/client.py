@@ -33,6 +33,7 @@ CONNECT_S = 0.5, 5.0  # on loopback, where Windows would take two seconds to ref
 ASK_S = 10
 JOB_POLL_S = 0.5
 RENEW_S = 5.0
+HEAD_START_S = 0.1  # a first renewal sent at once would take the interpreter from the caller of acquire
 RETRY_S = 0.25
 
 Json = dict[str, Any]
@@ -228,8 +229,9 @@ class Lease:
         self._idle = self._released = False
         self._confirmed = time.time()
         self._changed = threading.Event()
-        self._line = Line()
-        threading.Thread(target=self._keep_renewing, name="vram-broker-renew", daemon=True).start()
+        self._line: Line | None = None
+        pause_s = min(HEAD_START_S, grant.get("ttl_s", 0) / 4)
+        threading.Thread(target=self._keep_renewing, args=(pause_s,), name="vram-broker-renew", daemon=True).start()
 
     def set_idle(self, idle: bool) -> None:
         """Say whether the device could be given back at no cost just now."""
@@ -266,9 +268,11 @@ class Lease:
 
     def _interrupt(self) -> None:
         self._changed.set()
-        self._line.hang_up()
+        if line := self._line:
+            line.hang_up()
 
-    def _keep_renewing(self) -> None:
+    def _keep_renewing(self, pause_s: float) -> None:
+        self._changed.wait(pause_s)
         while not self.lost:
             self._changed.clear()
             with Line() as self._line:
