@@ -28,7 +28,7 @@ CONNECTIONS, BURST_S, LARGE_MB = 32, 1.0, 20
 class Target:
     program: Program
     prefix: str = ""
-    requests: int = 200  # in each round
+    requests: int = 40  # in each round: few, so that a noisy second hits every target alike
 
     def connect(self) -> socket.socket:
         connection = socket.create_connection(("127.0.0.1", self.program.port), 30)
@@ -134,12 +134,12 @@ def measure(folder: Path, *, peers: bool) -> Iterator[Row]:
         if nginx := rivals.nginx(folder, upstream):
             targets["nginx"] = Target(nginx)
         if peers:
-            targets["gpu-broker 0.5.0"] = Target(rivals.gpu_broker(folder, upstream), requests=10)
-            targets["bastion-broker 0.6.0"] = Target(rivals.bastion(folder, upstream), requests=10)
+            targets["gpu-broker 0.5.0"] = Target(rivals.gpu_broker(folder, upstream), requests=3)
+            targets["bastion-broker 0.6.0"] = Target(rivals.bastion(folder, upstream), requests=3)
         for target in targets.values():
             stack.enter_context(target.program)
         for title, how, rounds in (
-            ("Added to a request", _latency_ms, 21),
+            ("Added to a request", _latency_ms, 105),
             ("Added to a streamed chunk", _chunk_delay_ms, 81),
         ):
             cases = {
