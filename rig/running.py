@@ -143,7 +143,9 @@ class Ollama(Program):
             subprocess.run(create, env=self.env, cwd=self.folder, check=True, capture_output=True)
 
     def resident(self) -> dict[str, Any]:
-        return {model["name"]: model for model in self.get("/api/ps")["models"]}
+        # The list can fail with a 500 while a model is being unloaded.
+        reply = until(lambda: http.get(f"{self.url}/api/ps", timeout=30), "Ollama lists its models", 5)
+        return {model["name"]: model for model in reply.json()["models"]}
 
     def load(self, model: str, **fields: Any) -> None:
         self.post("/api/embed" if model == EMBED else "/api/generate", {"model": model, **fields}).raise_for_status()

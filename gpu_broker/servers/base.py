@@ -20,6 +20,7 @@ from ..core.facts import Load, Recipe, Resident
 
 ASK_S = 5
 LOAD_S = 600
+RETRY_PAUSES_S = (0.02, 0.2)
 FILE_MARGIN = 1.2  # a loaded model holds its cache and buffers as well as its weights
 WINDOWS_REFUSAL_S = 0.25  # Windows retries a refused connection for two seconds before it says so
 
@@ -172,7 +173,20 @@ class Adapter(ABC):
             raise WrongKind(f"{self} does not answer like {self.kind}. Check its kind and url.") from error
 
     async def ask(self, method: str, path: str, body: object = None, timeout_s: float = ASK_S) -> Any:
-        """Call the server and return its JSON, or None if the reply is something else."""
+        """Call the server and return its JSON, or None if the reply is something else.
+
+        A quick question that gets a 500 is asked again: Ollama's list can fail while a model is being unloaded.
+        """
+        for pause_s in RETRY_PAUSES_S if method == "GET" and timeout_s <= ASK_S else ():
+            try:
+                return await self._ask_once(method, path, body, timeout_s)
+            except ServerError as error:
+                if error.status != 500:
+                    raise
+            await asyncio.sleep(pause_s)
+        return await self._ask_once(method, path, body, timeout_s)
+
+    async def _ask_once(self, method: str, path: str, body: object, timeout_s: float) -> Any:
         key = self.config.api_key()
         quick_refusal = sys.platform == "win32" and is_local(self.url)
         try:

@@ -1,6 +1,7 @@
 """Discovery, and the servers that cannot run here."""
 
 import asyncio
+import itertools
 import json
 import subprocess
 import sys
@@ -13,7 +14,7 @@ from gpu_broker.config import ServerConfig
 from gpu_broker.servers import eviction, llama_cpp, llama_slots, make_adapter
 from gpu_broker.servers.base import ServerError
 from rig.running import end_tree, free_port, server_table, until
-from support.calls import acquire, background, call, chat_body, queued, release, settled
+from support.calls import acquire, background, call, chat_body, notices, queued, release, settled
 from support.ollama import CHAT
 from support.other_servers import LlamaSwap, LMStudio
 from support.standin import StandIn
@@ -47,6 +48,31 @@ def test_found_server_whose_port_goes_to_another_counts_as_stopped(world):
     )
     lease = acquire(broker, device="host")
     assert (lease["evicted"], lease["warnings"]) == ([{"server": "llama-swap", "model": LlamaSwap.model}], [])
+
+
+def test_list_that_fails_now_and_then_hides_no_server_and_no_model(world):
+    handle, fails = world.ollama.handle, itertools.cycle([True, False])
+
+    async def stumble(request):
+        return web.Response(status=500) if request.path == "/api/ps" and next(fails) else await handle(request)
+
+    world.ollama.handle = stumble
+    broker = world.serve(config=f"discover = ['{world.ollama.url}']")
+    world.ollama.load(CHAT)
+    lease = acquire(broker)
+    assert (lease["evicted"], lease["warnings"]) == ([{"server": "ollama", "model": CHAT}], [])
+    release(broker, lease)
+    settled(broker)
+    assert CHAT in world.ollama.resident and notices(broker, "server") == [f"Found ollama at {world.ollama.url}."]
+
+
+def test_list_that_keeps_failing_is_a_warning_on_the_lease(world):
+    async def broken(_):
+        return web.Response(status=500, text="broken")
+
+    world.ollama.handle = broken
+    [warning] = acquire(world.serve())["warnings"]
+    assert "answered 500: broken" in warning and "was not evicted" in warning
 
 
 def test_with_servers_in_the_config_only_those_are_called(world):
