@@ -88,7 +88,7 @@ def measure_swap(folder: Path) -> Iterator[Row]:
         floor = "a direct cold request"
         yield ratio_row(
             "Release to a held chat's first token",
-            interleaved(15, {"ours": held_ms, floor: cold_ms}),
+            interleaved(41, {"ours": held_ms, floor: cold_ms}),  # many: a load's time comes in steps of 250 ms
             " ms",
             floor,
             1.1,
