@@ -29,9 +29,12 @@ def _free_comfyui() -> list[str]:
         unloaded = f"unloaded {names}" if names else "no model was loaded"
         return [f"ComfyUI: {unloaded}. It runs on the CPU, so there was no video memory to free."]
     freed = format_mib(max(0, host.free_mib() - before))
-    moved = ", ".join(weights.name for weights in loaded if weights.movable)
-    how = f" by unloading {moved}" if moved else "" if loaded else "; no model was loaded"
-    lines = [f"ComfyUI: freed {freed}{how}."]
+    if moved := ", ".join(weights.name for weights in loaded if weights.movable):
+        lines = [f"ComfyUI: freed {freed} by unloading {moved}."]
+    elif loaded:
+        lines = [f"ComfyUI: freed {freed}."]
+    else:
+        lines = [f"ComfyUI: freed {freed}; no model was loaded."]
     if stuck := ", ".join(weights.name for weights in loaded if not weights.movable):
         lines.append(f"Not freed before the prompt ends: {stuck}, which --highvram or --gpu-only keeps on the GPU.")
     elif (left := host.tensors_mib()) > LEFTOVER_MIB:
