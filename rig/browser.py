@@ -13,7 +13,7 @@ from . import parts
 from .running import ComfyUI
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
-LOOPBACK_ONLY = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+QUIET += ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]  # loopback only
 SETTINGS = {"Comfy.TutorialCompleted": True, "Comfy.Minimap.Visible": False, "Comfy.Workflow.Persist": False}
 
 
@@ -32,8 +32,7 @@ def chromium() -> str:
 @contextlib.contextmanager
 def frontend(comfy: ComfyUI, width: int = 1600, height: int = 1000) -> Iterator[Page]:
     comfy.post("/settings", SETTINGS).raise_for_status()
-    flags = [*QUIET, *LOOPBACK_ONLY]
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium(), args=flags) as browser:
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium(), args=QUIET) as browser:
         page = browser.new_page(viewport={"width": width, "height": height})
         page.goto(comfy.url)
         page.wait_for_function(
