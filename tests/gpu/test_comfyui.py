@@ -4,7 +4,7 @@ import pytest
 
 from rig.running import Broker, server_table, until
 from support.calls import settled
-from support.graphs import SAMPLER, changed, marked, node, outputs, screen, stock
+from support.graphs import marked, node, outputs, start_sampling, stock
 from support.ollama import CHAT, Ollama
 
 pytestmark = pytest.mark.gpu
@@ -47,9 +47,7 @@ def release_gpu(comfy):
 
 
 def cancel(comfy):
-    with screen(comfy) as shown:
-        prompt = comfy.queue(changed(marked(), SAMPLER, steps=10_000))
-        until(lambda: shown('"max": 10000'), "sampling")
+    prompt = start_sampling(comfy)
     comfy.post("/interrupt")
     comfy.result(prompt, 20)
 
@@ -70,6 +68,7 @@ def test_renders_on_a_card_that_the_llm_fills_and_is_gone_before_it_comes_back(
             idle = card.free()
             ollama.sizes[CHAT] = idle - UNET_MIB // 2
             ollama.load(CHAT)
+            assert card.free() < UNET_MIB
             outputs(comfy.run(stock()))
             print(f"\n{mode or 'default'}: ComfyUI took {empty - idle} MiB, and its render {idle - card.free()} more")
             assert [lease["device"] for lease in broker.get("/v1/status")["leases"]] == [card.id]

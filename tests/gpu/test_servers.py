@@ -8,7 +8,7 @@ import pytest
 from gpu_broker.client import Client
 from rig.running import CHAT, Broker, LlamaRouter, Program, server_table, until
 from support.calls import background, call, chat_body, notices, queued, said, settled
-from support.graphs import SAMPLER, changed, marked, outputs, screen
+from support.graphs import SAMPLER, changed, marked, outputs, start_sampling
 
 pytestmark = pytest.mark.gpu
 
@@ -94,9 +94,7 @@ def test_main_job_on_a_card_too_small_for_both(card, ollama, comfy_on_gpu, tmp_p
         settled(broker)
         assert whole_on_gpu(ollama) and ollama.resident()[CHAT]["expires_at"] > "2200"
 
-        with screen(comfy) as shown:
-            comfy.queue(changed(marked(), SAMPLER, steps=10_000))
-            until(lambda: shown('"max": 10000'), "sampling")
+        start_sampling(comfy)
         assert not ollama.resident()
         comfy.stop()
         settled(broker)

@@ -8,7 +8,7 @@ import struct
 import websocket
 
 from rig.parts import ROOT
-from rig.running import failure
+from rig.running import failure, until
 
 from .calls import background
 
@@ -79,3 +79,11 @@ def screen(comfy):
         yield lambda text: any(text in line for line in list(shown))
     finally:
         socket.abort()
+
+
+def start_sampling(comfy):
+    """Queue a render too long to finish, and return its id once it has taken a step."""
+    with screen(comfy) as shown:
+        prompt_id = comfy.queue(changed(marked(), SAMPLER, steps=10_000))
+        until(lambda: shown('"max": 10000'), "sampling")
+    return prompt_id
