@@ -7,6 +7,7 @@ depends on which event came last, and deadlines need nothing but a Tick.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from . import events as ev
@@ -316,6 +317,8 @@ class Arbiter:
 
     def _evict_ended(self, event: ev.EvictEnded) -> None:
         key = event.key
+        if not self._inventory.resident(key):  # its server has dropped it or died meanwhile
+            event = replace(event, gone=True)
         waiting = [handover for handover in self._handovers.values() if handover.is_evicting(key)]
         self._ledger.moves.evict_ended(key, gone=event.gone)
         self._restores.evict_ended(event)

@@ -329,6 +329,9 @@ class World:
         self.free_after(0, memory)
 
     def driver_fails(self):
+        """A lease names its card where the broker has never seen one, so this cannot come between the two."""
+        while not any(it.reading.total_mib for it in self.arbiter.snapshot(with_jobs=False).devices.values()):
+            yield 0.1
         self.driver_fails_until = self.now + self.rng.choice([0.5, 0.5, 3])
         yield 3
 

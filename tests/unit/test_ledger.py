@@ -544,3 +544,45 @@ def test_model_dropped_while_another_is_evicted_is_waited_for_too():
     assert not scene.passed("whole")
     scene.wait(0.5)
     assert scene.passed("whole")
+
+
+def test_reading_from_before_a_grant_is_not_counted_as_the_new_holders():
+    scene = Scene("embed")
+    scene.acquire("first", need_mib=16000)
+    scene.take(16000)
+    scene.release("first")
+    scene.acquire("second", need_mib=12000)
+    scene.late = fx.Look  # so that the readings wait to be confirmed
+    scene.take(0)
+    scene.take(-16000)
+    scene.wait(0.1)
+    assert scene.passed("second")
+    scene.deliver()
+    scene.take(3000)
+    scene.release("second")
+    scene.acquire("third")
+    scene.wait(6)
+    assert scene.verdicts["third"].warnings == [f"comfyui still holds 3000 MiB of {BIG}, though its lease has ended."]
+
+
+def test_memory_of_a_server_that_dies_while_it_will_not_unload_is_waited_for():
+    scene = Scene("chat", auto=False)
+    scene.acquire(best_effort=True)
+    scene.lag_s, scene.stopped = 1, True
+    scene.drop("chat")
+    scene.wait(0.3)
+    scene.send(ev.EvictEnded(scene.pending.pop().key, gone=False, error="It is still loaded."))
+    assert not scene.passed("L")
+    scene.wait(1)
+    assert scene.verdicts["L"].free_mib == 24576 and scene.notices("evict_failed") == []
+
+
+def test_memory_that_a_newcomer_took_is_not_expected_back_from_an_evicted_model():
+    scene = Scene("chat", "vision", "small", auto=False)
+    scene.acquire(need_mib=16000)
+    scene.load("embed")
+    scene.wait(0.3)
+    for _ in range(2):
+        scene.complete()
+        scene.wait(3)
+    assert scene.evictions == ["chat", "embed"] and scene.verdicts["L"].free_mib >= 16000

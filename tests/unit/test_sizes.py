@@ -3,6 +3,7 @@
 import pytest
 
 from gpu_broker.core import effects as fx
+from gpu_broker.core import events as ev
 from gpu_broker.core.facts import HOST
 from support.scene import BIG, TWO, Scene
 
@@ -88,3 +89,21 @@ def test_shared_chip_whose_figure_leaves_the_model_out_costs_two_seconds_and_no_
     scene.acquire(device=HOST)
     scene.wait(2.1)
     assert scene.verdicts["L"].warnings == []
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+@pytest.mark.parametrize(("newcomer", "comes_back"), [(10000, True), (13000, False)])
+def test_model_with_only_an_estimate_is_tried_where_its_file_has_room(restarts, newcomer, comes_back):
+    scene = Scene()
+    scene.reports_sizes, scene.gives_estimates = False, True
+    scene.load("chat")
+    scene.acquire(need_mib=2000)
+    scene.send(ev.GrowthAsked("G", "L", 20000))  # beside a holder, its eviction shows no size
+    scene.wait(3)
+    scene.release(more_coming=True)
+    scene.load("vision", where={BIG: newcomer})
+    scene.wait(4)
+    if restarts:
+        scene.restart()
+    scene.wait(30)
+    assert scene.evictions[0] == "chat" and ("chat" in scene.resident) == comes_back

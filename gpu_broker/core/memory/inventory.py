@@ -172,6 +172,10 @@ class Inventory:
         behind = [name for name, it in self._looks.items() if it.answered < came and self._servers[name].residents]
         return behind + [name for name in self._looks if name not in self._answered]
 
+    def drop_unconfirmed(self) -> None:
+        """The latest reading is being counted, so an earlier one must not follow it."""
+        self._unconfirmed = None
+
     def take_confirmed(self) -> Measured | None:
         """Return, once, a reading before and after which the servers listed the same models."""
         if self._unconfirmed is None or self._yet_to_confirm():
@@ -389,9 +393,9 @@ class Inventory:
         return (self.size_mib(key) or 0) - known.listed_mib if known and known.listed_mib else 0
 
     def doubtful_mib(self, key: ModelKey) -> int:
-        """Return how much of a listed model's size neither its server nor its file vouches for."""
+        """Return how much of a model's size is a guess. Where no size is listed, what moved with it is believed."""
         known = self._known.get(key)
-        if not (known and known.listed_mib and known.estimate_mib):
+        if not (known and known.estimate_mib) or (known.unlisted_mib and not known.listed_mib):
             return 0
         return max(0, (self.size_mib(key) or 0) - max(known.listed_mib, int(MOSTLY * known.estimate_mib)))
 
@@ -510,7 +514,7 @@ class Inventory:
             {"key": key, "size_mib": it.listed_mib + (it.unlisted_mib or 0)}
             | {name: getattr(it, name) for name in SAVED}
             for key, it in self._known.items()
-            if it.shares or it.unlisted_mib or self.unlisted_mib(key)
+            if it.shares or (self.size_mib(key) or 0) > it.listed_mib
         ]
 
     def load(self, saved: Iterable[Mapping[str, Any]]) -> None:

@@ -137,6 +137,7 @@ class Ledger:
 
     def take_stock(self, device: str) -> None:
         """Share memory out before a grant or an eviction moves it. The lists and the reading must be fresh."""
+        self._inventory.drop_unconfirmed()
         self._count(self._inventory.reading(device), self._processes)
         self._review_ended()
 

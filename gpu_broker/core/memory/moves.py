@@ -58,7 +58,7 @@ class Departure(_Move):
     def last_part_mib(self) -> int:
         """What is about to follow most of a single model's memory."""
         is_mostly_back = self.gained_mib >= MOSTLY * (self.gained_mib + self.missing_mib)
-        return self.missing_mib if self.is_back and is_mostly_back and len(self.models) == 1 else 0
+        return self.missing_mib if self.is_back and self.is_alone and is_mostly_back and len(self.models) == 1 else 0
 
     def looks_complete(self, gained_before: int) -> bool:
         models = list(self.models.values())

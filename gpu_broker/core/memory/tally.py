@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
 
-from ..facts import CONTEXT_MIB, HOST, MOSTLY, ModelKey
+from ..facts import CONTEXT_MIB, HOST, MOSTLY, NOISE_MIB, ModelKey
 
 DESKTOP_MIB = 2048
 LAST_PART_S = 0.5  # for the rest of a holder's memory to follow most of it
@@ -66,6 +66,11 @@ class Baseline:
                 parts[model] = bounds.least_mib if is_found else bounds.most_mib
         fall = own_mib + others + sum(parts.values()) - used_mib
         others -= _clamp(fall, 0, sum(most - least for least, most in went))
+        came = [model for model in models if model not in before and model[0] not in self.found]
+        came_mib = sum(models[model].least_mib for model in came)
+        has_moved = abs(fall - sum(parts[model] for model in came)) >= NOISE_MIB
+        if own_mib < came_mib <= others and not has_moved:  # they were there at the grant, unlisted
+            others -= came_mib
         for model in models:  # a newcomer's doubt is at the holder's cost, and not at others'
             if model not in before:
                 parts[model] -= _clamp(
