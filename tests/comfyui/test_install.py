@@ -187,12 +187,13 @@ def test_pack_changed_under_the_same_version_replaces_the_broker(pack, world, in
 
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_pip_install_gives_a_working_command(clone, world, source):
+    pip = (sys.executable, "-m", "pip")
     target = f"git+file://{clone}"
     if source == "wheel":
-        run(sys.executable, "-m", "build", "--wheel", "--outdir", world.folder, clone)
+        run(*pip, "wheel", "--no-deps", "--wheel-dir", world.folder, clone)
         (target,) = world.folder.glob("*.whl")
-    run(sys.executable, "-m", "venv", world.folder / "venv")
-    run(world.folder / "venv" / "bin" / "pip", "install", target, env=clean_env())
+    run(sys.executable, "-m", "venv", "--without-pip", world.folder / "venv")
+    run(*pip, "--python", world.folder / "venv", "install", "--no-compile", target, env=clean_env())
     world.broker.command = (world.folder / "venv" / "bin" / "vram-broker", "serve")
     world.broker.start()
     evicted = run(world.broker.command[0], "evict", "--json", env=world.broker.env, cwd="/").stdout

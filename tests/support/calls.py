@@ -57,8 +57,14 @@ def queued(broker, count=1):
 
 
 def settled(broker):
+    """Wait until nothing is held or owed. A restore that is only put off for a next prompt is asked for."""
+
     def left():
-        return {part: it for part, it in broker.get("/v1/status").items() if part in ("leases", "owed", "queue") and it}
+        status = broker.get("/v1/status")
+        is_put_off = any(debt["reason"] == "more_coming" for debt in status["owed"])
+        if is_put_off and not any(device["leftovers"] for device in status["devices"]):
+            broker.post("/v1/restore")
+        return {part: status[part] for part in ("leases", "owed", "queue") if status[part]}
 
     try:
         until(lambda: not left(), "nothing is held or owed")
