@@ -1,7 +1,7 @@
 """What must survive the broker: leases, whose memory is whose, restores owed, preferences and learnt placement.
 
-It is replaced whole, before any eviction or grant that depends on it. A change to its form needs a new FORMAT, a
-migration here and a sample under tests/samples.
+It is replaced whole, before any eviction or grant that depends on it. A field with a default may be added. Any other
+change to its form needs a new FORMAT, a migration here and a sample under tests/samples.
 
 Its twin, journal.new, is written when what is owed changes, and whenever Windows will not let the journal be replaced.
 Of those that can be read, the one with the higher serial counts. So a torn file loses no restore.
@@ -85,6 +85,7 @@ class _Known(_Form):
     unlisted_mib: int | None = None
     estimate_mib: int | None = None
     shares: dict[str, int]
+    only_card: str | None = None
 
 
 class _Journal(_Form):

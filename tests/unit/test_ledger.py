@@ -586,3 +586,15 @@ def test_memory_that_a_newcomer_took_is_not_expected_back_from_an_evicted_model(
         scene.complete()
         scene.wait(3)
     assert scene.evictions == ["chat", "embed"] and scene.verdicts["L"].free_mib >= 16000
+
+
+def test_model_beside_a_holder_is_not_blamed_on_it_after_a_restart_with_both_cards_in_use():
+    scene = Scene("chat", cards=TWO)
+    scene.acquire(need_mib=3000)
+    scene.take(3000)
+    scene.take(4000, SMALL)
+    scene.restart()
+    scene.take(-3000)
+    scene.release()
+    scene.wait(10)
+    assert scene.evictions == [] and scene.leftovers() == []

@@ -24,7 +24,7 @@ from ..moment import NEVER, Moment
 
 DRIVER_LOST_S = 60  # a failed reading changes no conclusion until the driver has been unreadable for this long
 JUST_LISTED_S = 0.3
-SAVED = ("shape", "unlisted_mib", "estimate_mib", "shares")
+SAVED = ("shape", "unlisted_mib", "estimate_mib", "shares", "only_card")
 
 
 class Footprint(NamedTuple):
@@ -256,7 +256,7 @@ class Inventory:
         autoloads = not old.rules.startable if event.stopped else event.autoloads
         self._put(replace(server, residents=residents, kept=event.kept, capacity=event.capacity, autoloads=autoloads))
         for resident in event.residents:
-            self._note(ModelKey(name, resident.name), resident, old.residents.get(resident.name))
+            self._note(ModelKey(name, resident.name), resident, old.residents.get(resident.name), is_first=is_first)
         earlier, free = self._free_when_listed.get(name, {}), self.free_by_card()
         free_before = {card: min(mib, earlier.get(card, mib)) for card, mib in free.items()}
         self._free_when_listed[name] = free
@@ -267,7 +267,7 @@ class Inventory:
         servers = self._servers.items()
         self._residents = {ModelKey(name, model): it for name, one in servers for model, it in one.residents.items()}
 
-    def _note(self, key: ModelKey, resident: Resident, before: Resident | None) -> None:
+    def _note(self, key: ModelKey, resident: Resident, before: Resident | None, *, is_first: bool) -> None:
         known = self._known.setdefault(key, _Known())
         if known.shape != resident.shape:
             known.shape = resident.shape
@@ -279,7 +279,8 @@ class Inventory:
         if before is None or before.loading != resident.loading or resident.busy:
             known.last_used = self._moment.now
         if before is None or (before.vram_mib, before.loading) != (resident.vram_mib, resident.loading):
-            known.listed_epoch, known.only_card = self.doubt(), None
+            known.listed_epoch = self.doubt()
+            known.only_card = known.only_card if is_first else None  # an earlier broker may have seen it
         if resident.spilled and not (before and before.spilled):
             share = f"{resident.vram_mib} of {resident.size_mib} MiB are on the GPU"
             self._moment.notice("spill", f"{key} spilled to the CPU: {share}. It will be slow.", warning=True)
@@ -306,6 +307,7 @@ class Inventory:
 
     def forget_place(self, key: ModelKey) -> None:
         self._known[key].shares = {}
+        self._known[key].only_card = None
 
     # Devices
 
@@ -460,7 +462,9 @@ class Inventory:
     def only_card(self, key: ModelKey) -> str | None:
         """Return the one card that a resident model can be on, if there is just one."""
         cards = self.cards_of(key.server)
-        return cards[0] if len(cards) == 1 else self._known[key].only_card
+        if len(cards) > 1:
+            cards = [card for card in cards if card == self._known[key].only_card]
+        return cards[0] if cards else None
 
     def is_unplaced(self, key: ModelKey) -> bool:
         """Whether a resident model's eviction could show which card it is on."""
@@ -514,7 +518,7 @@ class Inventory:
             {"key": key, "size_mib": it.listed_mib + (it.unlisted_mib or 0)}
             | {name: getattr(it, name) for name in SAVED}
             for key, it in self._known.items()
-            if it.shares or (self.size_mib(key) or 0) > it.listed_mib
+            if it.shares or it.only_card or (self.size_mib(key) or 0) > it.listed_mib
         ]
 
     def load(self, saved: Iterable[Mapping[str, Any]]) -> None:
