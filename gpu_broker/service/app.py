@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import gc
 import os
 import signal
@@ -17,10 +18,11 @@ from .. import __version__
 from ..config.addresses import listen_url
 from ..config.config_file import ConfigError, token
 from ..config.schema import Config
+from ..core.effects import LevelChanged
 from ..system import invocation
 from ..system.ports import allow_many_connections, check_exposure
 from ..system.processes import KEPT_IN_JOB
-from . import journal, succession
+from . import journal, level_alerts, succession
 from .api.calls import Calls
 from .api.routes import Api
 from .broker import Broker
@@ -47,7 +49,7 @@ ARRIVING_S = 0.05  # for a request that is on its way over a kept connection
 def is_dispensable(broker: Broker) -> bool:
     """Whether a broker that the pack started has nothing left to stay for."""
     is_wanted = broker.config.schedule or broker.proxied_for_others or broker.feed.inboxes
-    if is_wanted or not broker.autostarted or time.monotonic() - broker.last_used < UNUSED_S:
+    if is_wanted or not broker.autostarted or broker.lifetime.unused_s < UNUSED_S:
         return False
     overview = broker.arbiter.snapshot(with_jobs=False)
     return broker.arbiter.is_quiet and not (overview.preferences or overview.answering)
@@ -67,19 +69,19 @@ def _is_quiet_moment(broker: Broker, posts: PostsUnderWay) -> bool:
 async def _hand_on(broker: Broker, listeners: Listeners, posts: PostsUnderWay, start: Start) -> Sockets | None:
     """Make way for the files as they are now. Return the ports, if they are this process's to take along."""
     if obstacle := await asyncio.to_thread(succession.obstacle_to_restart, start):
-        broker.drop_restart()
+        broker.lifetime.want_restart(False)
         broker.feed.tell(
             "restart", f"The broker goes on as it is, as a new one would not start. {obstacle}", warning=True
         )
     elif sys.platform == "win32":
-        broker.drop_restart()
+        broker.lifetime.want_restart(False)
         succession.start_successor(start)
     elif _is_quiet_moment(broker, posts):
         listeners.pause()
         await asyncio.sleep(ARRIVING_S)
         while listeners.await_a_request:
             await asyncio.sleep(LEAVING_S)
-        if _is_quiet_moment(broker, posts) and not broker.stop_asked.is_set():
+        if _is_quiet_moment(broker, posts) and not broker.lifetime.stop_asked:
             return {address: one.dup() for address, one in listeners.sockets.items()}
         listeners.resume()
     return None
@@ -89,26 +91,27 @@ async def _until_done(
     broker: Broker, api: Api, listeners: Listeners, posts: PostsUnderWay, start: Start
 ) -> Sockets | None:
     """Push the status to subscribers whenever it has changed, until it is time to go."""
+    lifetime = broker.lifetime
     pushed: object = None
     while not is_dispensable(broker):
         if broker.feed.inboxes:
-            broker.note_use()
+            lifetime.note_use()
             if (event := api.status_event()) != pushed:
                 broker.feed.publish(event)
                 pushed = event
-        pause_s = PUSH_S[0] if broker.arbiter.is_busy or broker.restart_asked else PUSH_S[1]
-        if broker.stop_asked.is_set():
+        pause_s = PUSH_S[0] if broker.arbiter.is_busy or lifetime.restart_asked else PUSH_S[1]
+        if lifetime.stop_asked:
             for _ in range(round(pause_s / LEAVING_S)):
-                if not (_has_work(broker, posts) or listeners.await_a_request) or time.monotonic() >= broker.stop_by:
+                if not (_has_work(broker, posts) or listeners.await_a_request) or lifetime.is_overdue:
                     return None
                 await asyncio.sleep(LEAVING_S)
             continue
-        may_restart = broker.restart_asked and _is_quiet_moment(broker, posts)
+        may_restart = lifetime.restart_asked and _is_quiet_moment(broker, posts)
         sockets = await _hand_on(broker, listeners, posts, start) if may_restart else None
         if sockets:
             return sockets
         with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(broker.stop_asked.wait(), pause_s)
+            await asyncio.wait_for(lifetime.until_stop_asked(), pause_s)
     return None
 
 
@@ -118,7 +121,7 @@ def _stop_on_signals(broker: Broker) -> None:
 
     def on_signal(number: int, _: object) -> None:
         signal.signal(number, signal.SIG_DFL)
-        loop.call_soon_threadsafe(broker.stop)
+        loop.call_soon_threadsafe(broker.lifetime.stop, broker.config.hold_s)
 
     for name in ("SIGINT", "SIGTERM", "SIGBREAK"):
         if hasattr(signal, name):
@@ -167,6 +170,7 @@ async def serve(config: Config, config_path: Path, start: Start) -> Sockets | No
         guard = Guard(config, first_token, broker.refused)
         ports = ServerPorts(broker)
         times = HandoverTimes(broker)
+        broker.watch(LevelChanged, functools.partial(level_alerts.announce, broker))
         held = HeldBytes()
         proxy = Proxy(broker, held, WarmReturn(broker, held, times.conversation_read))
         api = Api(broker, ports, times)

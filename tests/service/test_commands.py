@@ -4,7 +4,6 @@ import json
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import urlsplit
@@ -207,7 +206,7 @@ def arbiter_after(event):
     [
         ({}, True),
         ({"autostarted": False}, False),
-        ({"last_used": float("inf")}, False),
+        ({"lifetime": SimpleNamespace(unused_s=UNUSED_S - 1)}, False),
         ({"proxied_for_others": True}, False),
         ({"arbiter": arbiter_after(ev.PreferenceChanged("ollama", True))}, False),
         ({"arbiter": arbiter_after(ev.LeaseAsked("L", "comfyui", None))}, False),
@@ -218,7 +217,7 @@ def arbiter_after(event):
 def test_autostarted_broker_goes_once_long_unused_unless_it_has_a_reason_to_stay(changes, goes):
     idle = {
         "autostarted": True,
-        "last_used": time.monotonic() - UNUSED_S,
+        "lifetime": SimpleNamespace(unused_s=UNUSED_S),
         "proxied_for_others": False,
         "arbiter": Arbiter(),
     }

@@ -52,7 +52,7 @@ class Calls:
             reply = web.StreamResponse()
             await reply.prepare(request)
             try:
-                await broker.stop_asked.wait()
+                await broker.lifetime.until_stop_asked()
             except asyncio.CancelledError:  # the announcer has hung up, so the request is over
                 adapter.answered(call, load)
                 raise
@@ -63,6 +63,7 @@ class Calls:
     async def withdraw(self, request: web.Request) -> web.Response:
         job_id, body = request.match_info["id"], await bodies.read(request, bodies.Withdraw)
         job = self._broker.arbiter.job(job_id)
-        if not (job and job.state == "queued" and self._broker.cut(fx.Refuse(job_id, "own_lease", body.reason))):
+        refusal = fx.Refuse(job_id, "own_lease", body.reason)
+        if not (job and job.state == "queued" and self._broker.callers.cut(refusal)):
             raise Refusal(404, "no_job", "The proxy holds no request with that id.")
         return web.Response(status=204)

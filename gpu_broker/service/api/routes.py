@@ -22,6 +22,7 @@ from ..http import limits
 from ..http.errors import Refusal
 from ..http.server_ports import ServerPorts
 from . import bodies, forecast, views
+from .renewals import Renewals
 
 GROW_S = 300
 PING_S = 15
@@ -32,6 +33,7 @@ class Api:
     def __init__(self, broker: Broker, ports: ServerPorts, times: HandoverTimes) -> None:
         self.broker, self.arbiter = broker, broker.arbiter
         self._ports, self._times = ports, times
+        self._renewals = Renewals(broker)
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -74,7 +76,7 @@ class Api:
 
     async def acquire(self, request: web.Request) -> web.Response:
         body = await bodies.read(request, bodies.Acquire)
-        await self.broker.discover()
+        await self.broker.servers.discover()
         asked = ev.LeaseAsked(
             limits.new_job(self.arbiter, body.id, "id"),
             body.client,
@@ -96,7 +98,7 @@ class Api:
     async def _renew(self, lease_id: str, body: bodies.Renew) -> dict[str, Any]:
         if body.model_fields_set & {"left_s", "note", "shrink_mib"}:
             self.broker.dispatch(ev.HolderReported(lease_id, body.left_s, body.note, body.shrink_mib))
-        with self.broker.renewal(lease_id, idle=body.idle) as news:
+        with self._renewals.open(lease_id, idle=body.idle) as news:
             if body.need_mib is not None:
                 growth_id = limits.new_job(self.arbiter, body.id, "id")
                 growth = ev.GrowthAsked(growth_id, lease_id, body.need_mib, body.wait_s or GROW_S)
@@ -143,7 +145,7 @@ class Api:
 
     async def evict(self, request: web.Request) -> web.Response:
         body = await bodies.read(request, bodies.Evict)
-        await self.broker.discover()
+        await self.broker.servers.discover()
         owed = [debt.key for debt in self.broker.overview().owed]
         outcomes = [await self._evict_from(None if body.device == "all" else body.device, body.wait_s)]
         if body.device == "all":  # the default device came first, since that waits for the driver to list the others
@@ -158,11 +160,12 @@ class Api:
         return web.Response(status=202)
 
     async def restart(self, _: web.Request) -> web.Response:
-        self.broker.ask_restart()
+        self.broker.lifetime.want_restart(True)
         return web.Response(status=202)
 
     async def stop(self, request: web.Request) -> web.Response:
-        self.broker.stop(now=request.query.get("now") == "1", for_successor=request.query.get("successor") == "1")
+        within_s = 0 if request.query.get("now") == "1" else self.broker.config.hold_s
+        self.broker.lifetime.stop(within_s, for_successor=request.query.get("successor") == "1")
         return web.Response(status=202)
 
     async def status(self, _: web.Request) -> web.Response:
@@ -170,12 +173,12 @@ class Api:
         return web.json_response(views.status(self.broker, self._ports, self._times))
 
     async def settings(self, _: web.Request) -> web.Response:
-        await self.broker.discover()
+        await self.broker.servers.discover()
         return web.json_response(views.settings_in_force(self.broker))
 
     async def change_settings(self, request: web.Request) -> web.Response:
         change = await bodies.read_object(request)
-        await self.broker.discover()
+        await self.broker.servers.discover()
         try:
             self.broker.change_settings(settings.checked(change))
         except settings.BadSetting as error:
@@ -196,7 +199,7 @@ class Api:
         return server | {"allow_cloud": adapter.config.allow_cloud, "problem": problem, "models": models}
 
     async def models(self, _: web.Request) -> web.Response:
-        await self.broker.discover()
+        await self.broker.servers.discover()
         await self.broker.refresh()
         return web.json_response({"servers": await asyncio.gather(*map(self._catalog, self.broker.adapters.values()))})
 
@@ -205,7 +208,7 @@ class Api:
         from ...cli.advice.doctor import examine
 
         broker = self.broker
-        await broker.discover()
+        await broker.servers.discover()
         await broker.refresh()
         readings = [device.reading for device in broker.overview().devices.values()]
         adapters = list(broker.adapters.values())

@@ -93,7 +93,7 @@ def _server(broker: Broker, adapter: Adapter, view: ServerView, proxy: str) -> J
 
 
 def settings_in_force(broker: Broker) -> Json:
-    return settings.in_force(broker.config, broker.settings, broker.servers.configs())
+    return settings.in_force(broker.config, broker.settings.values, broker.servers.configs())
 
 
 def after_eviction(state: Snapshot, owed_before: Sequence[ModelKey]) -> Json:
@@ -118,15 +118,15 @@ def status(broker: Broker, ports: ServerPorts, times: HandoverTimes, *, queue_li
         "config_problem": broker.config_problem or None,
         "settings": {
             "values": settings_in_force(broker),
-            "saved": broker.settings,
+            "saved": broker.settings.values,
             "locked": list(settings.locked(broker.config)),
-            "problem": broker.settings_problem or None,
+            "problem": broker.settings.problem or None,
         },
         "started_at": broker.started_at,
         "at_login": broker.at_login,
         "code": broker.code,
         "stopping": broker.is_leaving,
-        "restarting": broker.restart_asked,
+        "restarting": broker.lifetime.restart_asked,
         "url": listen_url(broker.config.listen),
         "proxied_for_others": broker.proxied_for_others,
         "refused": broker.refused.all(),

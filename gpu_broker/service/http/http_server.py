@@ -25,7 +25,7 @@ FIRST_REQUEST_S = 2  # how long a broker that is leaving waits for a caller that
 
 def _own_headers(broker: Broker, guard: Guard, request: web.BaseRequest, *, proxied: bool) -> dict[str, str]:
     headers = guard.origin_headers(request, proxied=proxied)
-    if broker.restart_asked or broker.stop_asked.is_set():
+    if broker.lifetime.restart_asked or broker.lifetime.stop_asked:
         headers["Connection"] = "close"  # a request on a kept connection could cross the broker's leaving
     return headers
 
@@ -106,7 +106,7 @@ class HttpServer:
         self, request: web.BaseRequest, route: Route, headers: dict[str, str]
     ) -> web.StreamResponse:
         token_headers = self._guard.check_token(request, proxied=True)
-        self._broker.note_use()
+        self._broker.lifetime.note_use()
         if place := self._place_for_page(request, route):
             return web.Response(status=307, headers={"Location": place, "Cache-Control": "no-store"})
         if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
@@ -128,7 +128,7 @@ class HttpServer:
                 if route:
                     return await self._serve_proxied(request, route, headers)
                 guard.check_token(request, proxied=False)
-                self._broker.note_use()
+                self._broker.lifetime.note_use()
             return await self._api.request_handler(request)
         except Refusal as refusal:
             reply = refusal.reply(plain_path(route.target) if route else None)

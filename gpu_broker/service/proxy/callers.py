@@ -1,14 +1,17 @@
-"""Where proxied requests come from: for the queue to name, and for a holder to tell its own from everyone else's."""
+"""The callers of proxied requests: for the queue to name or to cut off, and for a holder to know its own."""
 
 from __future__ import annotations
 
 import re
 import time
+from collections.abc import Callable
+from typing import NamedTuple
 from urllib.parse import unquote
 
 from aiohttp import web
 
 from ...config.addresses import is_loopback
+from ...core.effects import Refuse
 
 ANNOUNCED_S = 60
 LONGEST_NAME = 60
@@ -45,17 +48,36 @@ def _port(request: web.BaseRequest) -> int | None:
     return int(peer[1]) if peer else None
 
 
+class _Job(NamedTuple):
+    request: web.BaseRequest
+    end_early: Callable[[Refuse], None]
+
+
 class Callers:
     def __init__(self) -> None:
-        self.requests: dict[str, web.BaseRequest] = {}  # by job id, while held or running
+        self._jobs: dict[str, _Job] = {}  # while held or running
         self._announced: dict[tuple[str | None, int | None], float] = {}  # by address and port, until when
 
+    def add(self, job_id: str, request: web.BaseRequest, end_early: Callable[[Refuse], None]) -> None:
+        self._jobs[job_id] = _Job(request, end_early)
+
+    def remove(self, job_id: str) -> None:
+        del self._jobs[job_id]
+
+    def cut(self, refusal: Refuse) -> bool:
+        """End a request early, and return whether there was one."""
+        job = self._jobs.get(refusal.id)
+        if job:
+            job.end_early(refusal)
+        return job is not None
+
     def port_of(self, job_id: str) -> int | None:
-        return _port(self.requests[job_id]) if job_id in self.requests else None
+        return _port(self._jobs[job_id].request) if job_id in self._jobs else None
 
     def name_of(self, job_id: str) -> str | None:
-        if (request := self.requests.get(job_id)) is None:
+        if job_id not in self._jobs:
             return None
+        request = self._jobs[job_id].request
         program = _program(request)[:LONGEST_NAME].encode(errors="replace").decode()
         return program if is_loopback(request.remote) else f"{program} at {request.remote}"
 

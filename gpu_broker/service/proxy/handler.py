@@ -152,7 +152,7 @@ class Proxy:
         may_come = waits and broker.servers.are_searched_for and name.startswith(tuple(KINDS))
         deadline = time.monotonic() + (STARTING_S if may_come else 0)
         while name not in broker.adapters:
-            await broker.discover()
+            await broker.servers.discover()
             if name in broker.adapters:
                 break
             if time.monotonic() >= deadline:
@@ -247,8 +247,7 @@ class Proxy:
             if task:
                 task.cancel()
 
-        broker.when_cut(job_id, cut)
-        broker.callers.requests[job_id] = relay.request
+        broker.callers.add(job_id, relay.request, cut)
         try:
             verdict = await broker.decide(arrival, job_id, on_held)
             held_since = None
@@ -269,7 +268,6 @@ class Proxy:
             raise
         finally:
             relay.stop_heartbeat()
-            broker.forget_cut(job_id)
-            del broker.callers.requests[job_id]
+            broker.callers.remove(job_id)
             # A reply that is returned whole is sent first.
             asyncio.get_running_loop().call_soon(broker.dispatch, ev.RequestEnded(job_id, relay.error))

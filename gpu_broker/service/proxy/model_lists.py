@@ -8,11 +8,13 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from aiohttp import web
 
+from ...core.facts import Resident
 from ...servers.base import Adapter, ServerError
 from ...system.files import write_whole
 from ..feed import log
@@ -38,6 +40,7 @@ class ModelLists:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._lists: dict[str, dict[str, Any]] | None = None  # by server and route
+        self._current: set[str] = set()  # the servers that have been asked since they last came up
 
     def _all(self) -> dict[str, dict[str, Any]]:
         if self._lists is None:
@@ -45,6 +48,17 @@ class ModelLists:
             with contextlib.suppress(OSError, ValueError, TypeError):
                 self._lists = dict(json.loads((self.folder / "lists.json").read_bytes()))
         return self._lists
+
+    def expire(self) -> None:
+        self._current.clear()
+
+    def are_due(self, adapter: Adapter, residents: Sequence[Resident]) -> bool:
+        """Whether the server has come up since this was last asked."""
+        was_current = adapter.name in self._current
+        self._current.discard(adapter.name)
+        if adapter.steps_aside_whole and any(not resident.loading for resident in residents):
+            self._current.add(adapter.name)
+        return adapter.name in self._current and not was_current
 
     async def refresh(self, adapter: Adapter) -> None:
         with contextlib.suppress(asyncio.TimeoutError):

@@ -59,12 +59,15 @@ class WebSocketRelay:
         self._one_was_sent = asyncio.Event()
         self._cut: asyncio.Future[fx.Refuse] = asyncio.get_running_loop().create_future()
 
+    def _end_early(self, refusal: fx.Refuse) -> None:
+        if not self._cut.done():
+            self._cut.set_result(refusal)
+
     async def _admit(self, load: Load | None) -> None:
         broker, request = self._broker, self._relay.request
         if load and load not in self._jobs:
             job_id = self._jobs[load] = limits.new_job(broker.arbiter, None, "id")
-            broker.when_cut(job_id, lambda refusal: None if self._cut.done() else self._cut.set_result(refusal))
-            broker.callers.requests[job_id] = request
+            broker.callers.add(job_id, request, self._end_early)
             self._is_held = True
             arrival = ev.RequestArrived(
                 job_id,
@@ -91,8 +94,7 @@ class WebSocketRelay:
     def _end_jobs(self) -> None:
         while self._jobs:
             job_id = self._jobs.popitem()[1]
-            self._broker.forget_cut(job_id)
-            del self._broker.callers.requests[job_id]
+            self._broker.callers.remove(job_id)
             self._broker.dispatch(ev.RequestEnded(job_id))
 
     async def _end_bursts(self) -> None:
