@@ -479,3 +479,17 @@ def test_model_that_a_caption_pushes_out_while_the_list_fails_is_not_lost():
     scene.frozen = False
     scene.wait(15)
     assert scene.restores == ["chat"] and set(scene.resident) == {"chat"}
+
+
+def test_owed_model_that_a_direct_chat_has_put_on_the_cpu_is_not_restored_under_the_next_lease():
+    scene = Scene("chat")
+    scene.acquire()
+    scene.release(more_coming=True)
+    scene.load("chat", where={})
+    scene.wait(2)
+    scene.acquire("next")
+    scene.wait(20)
+    assert scene.restores == []
+    scene.release("next")
+    scene.wait(5)
+    assert scene.resident["chat"].where == {BIG: 14000}

@@ -53,7 +53,8 @@ class Obstacles:
         """A model that is on the CPU now, or ran there, may land on any of its server's devices."""
         inventory = self._inventory
         devices = dict.fromkeys((*self._ledger.devices, *(it.device for it in self._queue.room_requests)))
-        if self._spills.get(key):
+        resident = inventory.resident(key)
+        if self._spills.get(key) or (resident and resident.vram_mib == 0):
             return [device for device in devices if inventory.serves_on(key.server, device)]
         load = Load(key.model, shape)
         return [device for device in devices if inventory.would_use(key.server, load, device)]
