@@ -598,3 +598,20 @@ def test_model_beside_a_holder_is_not_blamed_on_it_after_a_restart_with_both_car
     scene.release()
     scene.wait(10)
     assert scene.evictions == [] and scene.leftovers() == []
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_model_whose_server_gave_no_list_at_the_grant_is_not_taken_from_the_holders_share(restarts):
+    scene = Scene()
+    scene.frozen = True
+    scene.load("chat")
+    if restarts:
+        scene.restart()
+    scene.acquire(need_mib=8000)
+    scene.wait(21)
+    scene.frozen = False
+    scene.take(8000)
+    scene.release()
+    scene.wait(6)
+    assert scene.leftovers() == [("comfyui", 8000, "staying")]
+    assert len(scene.notices("stranger")) == (not restarts)

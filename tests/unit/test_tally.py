@@ -67,10 +67,3 @@ def test_figure_from_the_journal_tells_the_desktop_from_what_the_holder_took_mea
     holder = Account(device=BIG, name="comfyui", lease_id="L", baseline=Baseline(DESKTOP))
     holder.count(DESKTOP + 6000, {}, None)
     assert holder.mib == 6000
-
-
-@pytest.mark.parametrize(("at_the_grant", "after_it"), [(9000, 0), (0, 9000)])
-def test_model_that_is_listed_late_is_taken_from_whoever_had_been_charged_for_it(at_the_grant, after_it):
-    holder = holding(4000 + after_it, models_mib=at_the_grant)
-    holder.count(DESKTOP + 13000, dict.fromkeys(SURE, Bounds(9000, 9000)), None)
-    assert holder.mib == 4000

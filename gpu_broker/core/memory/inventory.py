@@ -40,7 +40,7 @@ class ListChange(NamedTuple):
     came: list[ModelKey]
     went: dict[ModelKey, Footprint]
     free_before: Mapping[str, int]  # by card, when those that went were last listed
-    is_first: bool
+    is_first: bool  # this broker has had no list of the server's before
     is_news: bool  # it says something new, or was waited for
 
 
@@ -244,7 +244,7 @@ class Inventory:
         )
         if event.epoch < look.wanted:
             return None
-        is_first = name not in self._answered
+        is_first = name not in self._free_when_listed
         self._answered.add(name)
         if event.problem:
             return ListChange([], {}, {}, is_first, is_news=True)

@@ -72,6 +72,7 @@ class Ledger:
         shortfall = self.shortfall_mib(device, need_mib, process)
         account = Account(device=device, name=client, lease_id=lease_id, process=process, need_mib=need_mib)
         account.budget_mib = None if shortfall is None else self._models_mib(device) - shortfall
+        account.unlisted_servers = frozenset(name for name, it in self._inventory.servers.items() if it.problem)
         self.take_stock(device)
         for earlier in self._on(device, *ENDED):
             if process and earlier.process == process:  # what it left is part of this lease
@@ -119,11 +120,19 @@ class Ledger:
 
     def listed(self, server: str, change: ListChange) -> None:
         self.moves.listed(server, change)
-        for key in change.came:
-            for holder in self._all(Status.HOLDING):
-                if not change.is_first and key not in self.moves.arrivals:
-                    # While it loaded, unlisted, its memory was taken for the holder's.
-                    holder.peak_mib -= min(holder.peak_mib, self._inventory.models_on(holder.device).get(key) or 0)
+        inventory = self._inventory
+        if inventory.servers[server].problem:
+            return
+        unannounced = [key for key in change.came if key not in self.moves.arrivals]
+        for account in self._accounts:
+            if server in account.unlisted_servers:
+                account.unlisted_servers -= {server}
+                models = self._bounds(inventory.reading(account.device))
+                account.baseline.found_late({model: it for model, it in models.items() if model[0] in unannounced})
+            elif unannounced and account.status is Status.HOLDING and not change.is_first:
+                # While they loaded, unlisted, their memory was taken for the holder's.
+                sizes = inventory.models_on(account.device)
+                account.peak_mib -= min(account.peak_mib, sum(sizes.get(key) or 0 for key in unannounced))
 
     def measured(self, event: Measured) -> None:
         self.moves.measured()
@@ -165,6 +174,9 @@ class Ledger:
         if self.moves.arriving_on(card) or self.moves.awaited_on(card):
             return
         models = self._bounds(reading)
+        if used < MOSTLY * sum(it.least_mib for it in models.values()):
+            self._hiding.add(card)
+            models = self._bounds(reading)
         for account in accounts:
             account.count(used, models, processes.get(account.process or "", {}).get(card))
 
@@ -182,10 +194,8 @@ class Ledger:
                 bounds = Bounds(0, most or reading.total_mib or 0)
             else:
                 bounds = Bounds(min(int(MOSTLY * here), footprint.listed_mib or here), most or reading.total_mib or 0)
-            models[key, footprint.listed_mib] = bounds
-        if (reading.used_mib or 0) < MOSTLY * sum(it.least_mib for it in models.values()):
-            self._hiding.add(card)
-        return {model: Bounds(0, it.most_mib) if card in self._hiding else it for model, it in models.items()}
+            models[key, footprint.listed_mib] = Bounds(0, bounds.most_mib) if card in self._hiding else bounds
+        return models
 
     # Room
 

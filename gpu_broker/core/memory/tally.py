@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
 
-from ..facts import CONTEXT_MIB, HOST, MOSTLY, NOISE_MIB, ModelKey
+from ..facts import CONTEXT_MIB, HOST, MOSTLY, ModelKey
 
 DESKTOP_MIB = 2048
 LAST_PART_S = 0.5  # for the rest of a holder's memory to follow most of it
@@ -46,6 +46,13 @@ class Baseline:
         self._highest_mib = others_mib or 0
         self._parts: dict[Listed, Bounds] = {}  # what is put down to each, and the most that it may hold
 
+    def found_late(self, models: Mapping[Listed, Bounds]) -> None:
+        """Note models that were there at the grant, unlisted, and so have passed for others' memory."""
+        self.found |= {key for key, _ in models}
+        self._parts |= models
+        if self.others_mib:
+            self.others_mib = max(0, self.others_mib - sum(it.least_mib for it in models.values()))
+
     def above(self, used_mib: int, models: Mapping[Listed, Bounds], own_mib: int) -> int:
         """Return what is neither the models' nor others'. The holder had `own_mib` when last counted."""
         before, others = self._parts, self.others_mib
@@ -66,11 +73,6 @@ class Baseline:
                 parts[model] = bounds.least_mib if is_found else bounds.most_mib
         fall = own_mib + others + sum(parts.values()) - used_mib
         others -= _clamp(fall, 0, sum(most - least for least, most in went))
-        came = [model for model in models if model not in before and model[0] not in self.found]
-        came_mib = sum(models[model].least_mib for model in came)
-        has_moved = abs(fall - sum(parts[model] for model in came)) >= NOISE_MIB
-        if own_mib < came_mib <= others and not has_moved:  # they were there at the grant, unlisted
-            others -= came_mib
         for model in models:  # a newcomer's doubt is at the holder's cost, and not at others'
             if model not in before:
                 parts[model] -= _clamp(
@@ -107,6 +109,7 @@ class Account:
     mib: int = 0
     peak_mib: int = 0
     baseline: Baseline = field(default_factory=Baseline)
+    unlisted_servers: frozenset[str] = frozenset()  # those that have given no list since before the grant
     owner_is_gone: bool = False
     returns_by: float = math.inf
     ended_epoch: int = 0
