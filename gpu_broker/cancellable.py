@@ -80,7 +80,9 @@ class CancellableSession(requests.Session):
 
 def run_cancellable(work: Callable[[CancellableSession], T], tick: Callable[[], None] | None = None) -> T:
     """Do the work in a new session, calling `tick` meanwhile. Whatever `tick` raises hangs up and is passed on."""
-    session, results, errors = CancellableSession(), [], []
+    session = CancellableSession()
+    results = []
+    errors = []
 
     def run() -> None:
         try:

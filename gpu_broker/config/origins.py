@@ -34,7 +34,8 @@ def _expression(pattern: str) -> str:
     if host == "*" and not port:
         return f"{start}.*"
     if re.search(r"[^.*]\*$", host):
-        host, port = host[:-1], "*"
+        host = host[:-1]
+        port = "*"
     if port in ("", DEFAULT_PORTS.get(scheme)):
         return start + _host(host)
     ports = ANY_PORT if port == "*" else ":" + re.escape(port).replace(r"\*", r"\d*")

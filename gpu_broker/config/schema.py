@@ -93,7 +93,8 @@ def _folder(path: Path) -> Path:
 
 
 def _whole_folder(path: Path) -> Path:
-    if not (folder := _folder(path)).is_absolute():
+    folder = _folder(path)
+    if not folder.is_absolute():
         start, example = ("drive", "D:\\datasets") if os.name == "nt" else ("root", "/data/datasets")
         raise ValueError(f"{path} is not a whole path. Write it from the {start}, like '{example}'")
     return folder

@@ -37,7 +37,8 @@ def parse_minute(value: object) -> int:
         return value.hour * 60 + value.minute
     match = re.fullmatch(r"(\d{1,2})(?:[:.]([0-5]\d)(?::00)?)?\s*(?:([ap])\.?m\.?)?", str(value).strip().lower())
     if match:
-        hour, minute = int(match[1]), int(match[2] or 0)
+        hour = int(match[1])
+        minute = int(match[2] or 0)
         if match[3] and 1 <= hour <= 12:
             return (hour % 12 + 12 * (match[3] == "p")) * 60 + minute
         if not match[3] and hour * 60 + minute <= DAY_MINUTES:
@@ -55,7 +56,8 @@ def _day(text: str) -> int:
 
 def parse_days(value: object) -> frozenset[int]:
     days: set[int] = set()
-    for item in value if isinstance(value, list) else str(value).split(","):
+    items = value if isinstance(value, list) else str(value).split(",")
+    for item in items:
         text = str(item).strip().lower()
         first, _, last = {"weekday": "mon-fri", "weekend": "sat-sun"}.get(text.rstrip("s"), text).partition("-")
         start = _day(first)

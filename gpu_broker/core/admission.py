@@ -29,8 +29,12 @@ class Admission:
     def __init__(
         self, moment: Moment, inventory: Inventory, ledger: Ledger, queue: Queue, restores: Restores, leases: Leases
     ) -> None:
-        self._moment, self._inventory, self._ledger = moment, inventory, ledger
-        self._queue, self._restores, self._leases = queue, restores, leases
+        self._moment = moment
+        self._inventory = inventory
+        self._ledger = ledger
+        self._queue = queue
+        self._restores = restores
+        self._leases = leases
 
     def admit(self, batches: Sequence[Batch], contenders: Sequence[Contender]) -> None:
         """Walk down the queue, as far into each batch as its requests pass or fail."""
@@ -50,11 +54,12 @@ class Admission:
                 heapq.heappush(heap, (queue.place(batch.first), batch))
 
     def _obstacle(self, batch: Batch, load: Load, contenders: Sequence[Contender]) -> Wait | None:
-        server, inventory = batch.first.party, self._inventory
-        loads = inventory.would_load(server, load)
-        if loads and (wait := self._ledger.obstacle(server, load, inventory.load_mib(server, load))):
+        server = batch.first.party
+        loads = self._inventory.would_load(server, load)
+        if loads and (wait := self._ledger.obstacle(server, load, self._inventory.load_mib(server, load))):
             return wait
-        if (key := ModelKey(server, load.model)) in self._ledger.moves.leaving:
+        key = ModelKey(server, load.model)
+        if key in self._ledger.moves.leaving:
             return Wait(Reason.UNLOAD, f"{key} to unload and come back")
         for contender in contenders:
             if self._queue.conflicts(server, load, contender) and self._queue.yields(batch, contender):
@@ -63,12 +68,15 @@ class Admission:
 
     def _consider(self, batch: Batch, contenders: Sequence[Contender]) -> Wait | None:
         """Start or refuse the first of a batch, or return what it waits for."""
-        request, load = batch.first, batch.first.load
-        wait, is_full = self._obstacle(batch, load, contenders), self._queue.is_full(request.party)
+        request = batch.first
+        load = batch.first.load
+        wait = self._obstacle(batch, load, contenders)
+        is_full = self._queue.is_full(request.party)
         if wait and wait.reason is Reason.HOLDER and not is_full:
             for smaller in request.fallbacks:
                 if not self._obstacle(batch, smaller, contenders):
-                    load, wait = smaller, None
+                    load = smaller
+                    wait = None
                     break
         if wait and not is_full and self._may_use_cpu(batch, wait, contenders):
             self.start(request, replace(load, cpu_only=True), on_cpu=True)
@@ -86,11 +94,12 @@ class Admission:
         return None
 
     def _may_use_cpu(self, batch: Batch, wait: Wait, contenders: Sequence[Contender]) -> bool:
-        request, inventory = batch.first, self._inventory
+        request = batch.first
         is_due = request.cpu_after_s is not None and self._moment.now - request.arrived >= request.cpu_after_s
         if not (is_due and wait.reason in (Reason.HOLDER, Reason.EXPIRED_HOLDER)):
             return False
-        resident, mib = inventory.resident(request.key), inventory.load_mib(request.party, request.load)
+        resident = self._inventory.resident(request.key)
+        mib = self._inventory.load_mib(request.party, request.load)
         has_room = request.key in self._ledger.moves.arrivals or self._ledger.host_has_room(mib)
         on_cpu = replace(request.load, cpu_only=True)
         return bool(has_room and not (resident and resident.vram_mib) and not self._obstacle(batch, on_cpu, contenders))
@@ -136,8 +145,7 @@ class Admission:
     def fail_for(self, key: ModelKey, error: str) -> None:
         """Fail the requests that waited for a load which their server would not have made by itself."""
         for batch in self._queue.batches:
-            wanted = key.server == batch.first.party and key.model in (
-                load.model for load in (batch.first.load, *batch.first.fallbacks)
-            )
-            for request in list(batch.requests.values()) if wanted and batch.wait.reason is Reason.LOAD else ():
-                self._queue.refuse(request, "load_failed", f"{key} could not be loaded: {error}")
+            wanted = [ModelKey(batch.first.party, load.model) for load in (batch.first.load, *batch.first.fallbacks)]
+            if key in wanted and batch.wait.reason is Reason.LOAD:
+                for request in list(batch.requests.values()):
+                    self._queue.refuse(request, "load_failed", f"{key} could not be loaded: {error}")

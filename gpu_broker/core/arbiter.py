@@ -28,7 +28,10 @@ from .snapshot import DebtView, DeviceView, ModelView, ServerView, Snapshot
 from .waits import DRIVER, behind
 
 SHARED = "shared"  # a window that prefers nobody
-SETTLING_POLL_S, BUSY_POLL_S, NEAR_LOOK_S, IDLE_POLL_S = 0.02, 0.25, 1.0, 3.0
+SETTLING_POLL_S = 0.02
+BUSY_POLL_S = 0.25
+NEAR_LOOK_S = 1.0
+IDLE_POLL_S = 3.0
 BUSY_TICK_S = 0.1
 MANY_BATCHES = 50  # with more, a request that comes or hangs up leaves the pass over all the others to the next Tick
 
@@ -148,7 +151,8 @@ class Arbiter:
     def _review_room_requests(self) -> None:
         """Tell those that are not being worked on what they wait for, and fail those past their deadline."""
         for asked in self._queue.room_requests:
-            handover, deadline = self._handovers.get(asked.device), asked.deadline
+            handover = self._handovers.get(asked.device)
+            deadline = asked.deadline
             if handover and handover.asked is asked:
                 deadline = handover.deadline
             elif wait := self._ledger.holder(asked.device) or (handover and behind(handover.asked.party)):
@@ -187,7 +191,8 @@ class Arbiter:
                 self._relieve(card)
 
     def _relieve(self, card: str) -> None:
-        inventory, now = self._inventory, self._moment.now
+        inventory = self._inventory
+        now = self._moment.now
         if inventory.level(card) != "critical" or now - self._relieved_at.get(card, NEVER) < IDLE_MODEL_S:
             return
         if any(
@@ -197,7 +202,8 @@ class Arbiter:
             self._ask_for_eviction(f"critical-{inventory.doubt()}", "broker", card, 60, idle_only=True)
 
     def _rules_changed(self, event: ev.RulesChanged) -> None:
-        self._moment.rules, self._schedule = event.rules, event.schedule
+        self._moment.rules = event.rules
+        self._schedule = event.schedule
         self._queue.extend_holds(event.rules.hold_s)
 
     def _clock_jumped(self, _: ev.ClockJumped) -> None:
@@ -210,7 +216,8 @@ class Arbiter:
 
     def _seen(self, event: ev.Seen) -> bool:
         moves = self._ledger.moves
-        if (change := self._inventory.seen(event)) is None:
+        change = self._inventory.seen(event)
+        if change is None:
             return False
         self._ledger.listed(event.server, change)
         for key in change.came:
@@ -277,7 +284,8 @@ class Arbiter:
         )
 
     def _released(self, event: ev.Released) -> None:
-        if isinstance(asked := self._queue.waiter(event.id), RoomRequest):
+        asked = self._queue.waiter(event.id)
+        if isinstance(asked, RoomRequest):
             self._queue.refuse(asked, "withdrawn", "Withdrawn by the caller.")
         else:
             self._leases.release(event.id, more_coming=event.more_coming)
@@ -311,7 +319,8 @@ class Arbiter:
         if request := self._queue.running(event.id):
             self._admission.finish(request, event.error)
             return self.is_quiet
-        if isinstance(held := self._queue.waiter(event.id), Request):
+        held = self._queue.waiter(event.id)
+        if isinstance(held, Request):
             self._queue.drop(held, event.error or "the client hung up")
         return self._queue.batch_count > MANY_BATCHES
 
@@ -393,7 +402,9 @@ class Arbiter:
         return debt.recipe if debt else None
 
     def snapshot(self, *, with_jobs: bool = True) -> Snapshot:
-        queue, history, leases = self._queue, self._history, self._leases.all()
+        queue = self._queue
+        history = self._history
+        leases = self._leases.all()
         devices = dict.fromkeys((*self._ledger.devices, *(it.device for it in queue.room_requests if it.device)))
         running = [history.view(it.id) for it in queue.all_running()] if with_jobs else []
         running += [history.view(lease.id, lease.estimate_s) for lease in leases if with_jobs]
@@ -420,7 +431,9 @@ class Arbiter:
         )
 
     def _device_view(self, device: str, leases: Sequence[Lease]) -> DeviceView:
-        inventory, models, unplaced = self._inventory, {}, []
+        inventory = self._inventory
+        models = {}
+        unplaced = []
         for key, mib in inventory.models_on(device).items():
             places = [card for card in inventory.free_by_card() if inventory.is_on(key, card)]
             if places in ([], [device]) or (device in places and inventory.shares(key)):

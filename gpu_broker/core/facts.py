@@ -7,7 +7,8 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
 
 HOST = "host"
-INTERACTIVE, BACKGROUND = 10, 5
+INTERACTIVE = 10
+BACKGROUND = 5
 MOSTLY = 0.75  # of an amount of memory; figures are never exact
 NOISE_MIB = 128
 CONTEXT_MIB = 900  # a CUDA context stays for as long as its process does

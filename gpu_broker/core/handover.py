@@ -54,9 +54,15 @@ class Handover:
         leases: Leases,
         admission: Admission,
     ) -> None:
-        self.asked, self._device = asked, asked.device
-        self._moment, self._inventory, self._ledger = moment, inventory, ledger
-        self._queue, self._restores, self._leases, self._admission = queue, restores, leases, admission
+        self.asked = asked
+        self._device = asked.device
+        self._moment = moment
+        self._inventory = inventory
+        self._ledger = ledger
+        self._queue = queue
+        self._restores = restores
+        self._leases = leases
+        self._admission = admission
         self._phase = Phase.QUEUED
         self._evictions: list[Departure] = []
         self._evicted: list[ModelKey] = []
@@ -150,13 +156,15 @@ class Handover:
 
     def _drain(self, contender: Contender) -> Wait | None:
         """Wait for what is in flight, cutting what has been waited for long enough and may be cut."""
-        now, queue = self._moment.now, self._queue
+        now = self._moment.now
+        queue = self._queue
         arriving = self._ledger.moves.arriving_on(self._device)
         loading = [key for key in self._restores.loading if key in arriving or self._inventory.is_on(key, self._device)]
         is_clear = not (loading or any(queue.in_the_way(contender)))
         if self._outlasted_by and (is_clear or not any(queue.running(it.id) for it in self._outlasted_by)):
             self._drain_s = 2 * max(self._drain_s, now - min(it.started for it in self._outlasted_by))
-            self._outlasted_by, self._draining_since = [], None
+            self._outlasted_by = []
+            self._draining_since = None
         if is_clear:
             self._draining_since = None
             return None
@@ -177,12 +185,12 @@ class Handover:
         )
 
     def _reason_to_cut(self, request: Request) -> str:
-        now, drain_s = self._moment.now, self._moment.rules.drain_s
+        drain_s = self._moment.rules.drain_s
         is_lower = request.declared_priority and request.priority < self.asked.priority
-        if is_lower and now - request.started >= drain_s:
+        if is_lower and self._moment.now - request.started >= drain_s:
             late = f"ran for more than {drain_s:g} s past the request for the device"
             return f"it has priority {request.priority}, and {late}"
-        if request.silent_s(now) >= SILENT_S:
+        if request.silent_s(self._moment.now) >= SILENT_S:
             return f"it sent nothing for {SILENT_S // 60} minutes"
         return ""
 
@@ -190,7 +198,8 @@ class Handover:
         return [name for name in self._inventory.servers if self._inventory.serves_on(name, self._device)]
 
     def _list(self, _: Contender) -> Wait | None:
-        inventory, servers = self._inventory, self._servers()
+        inventory = self._inventory
+        servers = self._servers()
         self._outlasted_by = []
         if self._epoch is None:
             self._epoch = inventory.doubt(servers)
@@ -212,7 +221,7 @@ class Handover:
         return [key for key in leaving if key in self._evicted or self._inventory.is_on(key, self._device)]
 
     def _evict(self, contender: Contender) -> Wait | None:
-        inventory, victims = self._inventory, contender.victims
+        victims = contender.victims
         could_be_spared = self._shortfall_mib() is not None and self._ledger.returning(self._device)
         if victims and not (self._leaving() or could_be_spared or self._ledger.moves.awaited_on(self._device)):
             if stuck := next(filter(None, map(self._why_it_stays, victims)), ""):
@@ -220,8 +229,8 @@ class Handover:
                 return Wait(Reason.UNLOAD, stuck)
             if loading := self._loading_for_a_chat(victims):
                 return Wait(Reason.LOAD, f"{loading} to finish loading")
-            if unplaced := list(filter(inventory.is_unplaced, victims)):  # alone, so that its card shows
-                victims = [max(unplaced, key=lambda key: inventory.size_mib(key) or 0)]
+            if unplaced := list(filter(self._inventory.is_unplaced, victims)):  # alone, so that its card shows
+                victims = [max(unplaced, key=lambda key: self._inventory.size_mib(key) or 0)]
             self._evicted += [key for key in victims if key not in self._evicted]
             self._ledger.take_stock(self._device)
             self._evictions.append(self._restores.evict(victims, is_owed=self.asked.purpose is not Purpose.EVICTION))
@@ -230,7 +239,8 @@ class Handover:
 
     def _loading_for_a_chat(self, victims: Sequence[ModelKey]) -> ModelKey | None:
         """Unloading such a model would fail the chat. A load that has failed can be listed for ever, though."""
-        inventory, drain_s = self._inventory, self._moment.rules.drain_s
+        inventory = self._inventory
+        drain_s = self._moment.rules.drain_s
         return next((k for k in victims if inventory.residents()[k].loading and inventory.unused_s(k) < drain_s), None)
 
     def _settle(self, contender: Contender) -> Wait | None:
@@ -247,8 +257,10 @@ class Handover:
         return shortfall is None or shortfall > 0
 
     def _grant(self) -> None:
-        asked, device = self.asked, self._device
-        warnings, lacks_room = self._warnings(), self._lacks_room()
+        asked = self.asked
+        device = self._device
+        warnings = self._warnings()
+        lacks_room = self._lacks_room()
         self._queue.serve(asked)
         if asked.purpose is Purpose.LEASE:
             self._leases.begin(asked, self._failed)
@@ -266,12 +278,14 @@ class Handover:
         self._moment.emit(Granted(asked.id, device, free_mib=free, evicted=evicted, warnings=warnings))
 
     def _warnings(self) -> list[str]:
-        inventory, device = self._inventory, self._device
+        inventory = self._inventory
+        device = self._device
         problems = filter(None, (inventory.servers[name].problem for name in self._servers()))
         warnings = [f"{problem} Whatever it holds was not evicted." for problem in problems]
         for eviction in self._evictions:
             if eviction.is_overdue:
-                names, unlisted = ", ".join(map(str, eviction.models)), self._ledger.unlisted_mib(device)
+                names = ", ".join(map(str, eviction.models))
+                unlisted = self._ledger.unlisted_mib(device)
                 warnings.append(
                     f"Only {eviction.gained_mib} MiB came back within {SETTLE_S:g} s of evicting {names}."
                     + (f" Something else holds {unlisted} MiB of the device." if unlisted else "")

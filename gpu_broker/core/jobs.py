@@ -63,7 +63,8 @@ class History:
 
     def end(self, job_id: str, now: float, error: str = "", *, is_typical: bool = True) -> None:
         job = self._closed[job_id] = self._open.pop(job_id)
-        job.ended, job.error = now, error
+        job.ended = now
+        job.error = error
         self.totals[job.kind, job.state] += 1
         if job.started is not None and is_typical and not error:
             took = now - job.started

@@ -67,8 +67,12 @@ class Leases:
         restores: Restores,
         history: History,
     ) -> None:
-        self._moment, self._inventory, self._ledger = moment, inventory, ledger
-        self._queue, self._restores, self._history = queue, restores, history
+        self._moment = moment
+        self._inventory = inventory
+        self._ledger = ledger
+        self._queue = queue
+        self._restores = restores
+        self._history = history
         self._leases: dict[str, Lease] = {}
         self._expired: deque[Lease] = deque(maxlen=EXPIRED_KEPT)
 
@@ -181,7 +185,8 @@ class Leases:
 
     def _waiting_for(self, lease: Lease) -> list[tuple[Rank, str]]:
         """Return the rank and the name of the first waiter that the lease holds up, and of each stranger."""
-        queue, waiting = self._queue, []
+        queue = self._queue
+        waiting = []
         first = min(queue.waiting_for_lease(lease.id, lease.device), key=queue.place, default=None)
         if first:
             name = f"a chat with {first.load.model}" if isinstance(first, Request) else first.party
@@ -192,7 +197,8 @@ class Leases:
         return waiting
 
     def _outstays(self, lease: Lease, waiting: Rank) -> bool:
-        now, own = self._moment.now, self._queue.declared_rank(lease.client, lease.priority)
+        now = self._moment.now
+        own = self._queue.declared_rank(lease.client, lease.priority)
         if lease.idle_since is not None:
             return waiting >= own or now - lease.idle_since >= IDLE_FOR_LOWER_S
         return waiting > own or (waiting == own and now - lease.granted >= self._moment.rules.turn_s)
@@ -243,7 +249,8 @@ class Leases:
         """An idle holder is recalled instead, and one that is growing evicts them itself."""
         if lease.idle_since is not None or any(it.lease_id == lease.id for it in self._queue.room_requests):
             return
-        residents, idle = self._inventory.residents(), []
+        residents = self._inventory.residents()
+        idle = []
         is_early = self._moment.now - lease.granted < LATE_LOAD_S
         for key in sorted(lease.strangers.intersection(self._inventory.models_on(lease.device))):
             idle_s = 0 if is_early and residents[key].vram_mib and not residents[key].off_gpu else IDLE_MODEL_S

@@ -12,7 +12,8 @@ NEVER = -math.inf
 
 class Moment:
     def __init__(self, now: float, rules: Rules) -> None:
-        self.now, self.rules = now, rules
+        self.now = now
+        self.rules = rules
         self._effects: list[Effect] = []
 
     def emit(self, effect: Effect) -> None:
@@ -22,5 +23,6 @@ class Moment:
         self._effects.append(Notice(kind, text, warning))
 
     def take_effects(self) -> list[Effect]:
-        effects, self._effects = self._effects, []
+        effects = self._effects
+        self._effects = []
         return effects

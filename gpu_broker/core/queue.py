@@ -124,7 +124,9 @@ class _Turn:
 
 class Queue:
     def __init__(self, moment: Moment, inventory: Inventory, history: History) -> None:
-        self._moment, self._inventory, self._history = moment, inventory, history
+        self._moment = moment
+        self._inventory = inventory
+        self._history = history
         self._room_requests: dict[str, RoomRequest] = {}
         self._held: dict[str, Request] = {}
         self._batches: dict[tuple[object, ...], Batch] = {}
@@ -198,7 +200,8 @@ class Queue:
 
         def order(asked: RoomRequest) -> tuple[object, ...]:
             resuming = [it for it in self._room_requests.values() if it.resumes and it.device == asked.device]
-            is_lease, older = asked.purpose is Purpose.LEASE, sum(it.serial < asked.serial for it in resuming)
+            is_lease = asked.purpose is Purpose.LEASE
+            older = sum(it.serial < asked.serial for it in resuming)
             return is_lease, older, asked.resumes, self.place(asked)
 
         resumes = any(it.resumes for it in self._room_requests.values())
@@ -213,7 +216,8 @@ class Queue:
 
     def _enter(self, waiter: Waiter, kind: str, subject: str) -> None:
         self._serial += 1
-        waiter.arrived, waiter.serial = self._moment.now, self._serial
+        waiter.arrived = self._moment.now
+        waiter.serial = self._serial
         job = Job(waiter.id, kind, party=waiter.party, subject=subject, priority=waiter.priority, queued=waiter.arrived)
         self._history.add(job)
 
@@ -301,14 +305,16 @@ class Queue:
         else:
             self._enter(request, "request", load.model)
         if load is not request.load:
-            request.load, request.key = load, ModelKey(request.party, load.model)
+            request.load = load
+            request.key = ModelKey(request.party, load.model)
         request.started = self._moment.now
         self._running[request.id] = self._alike[request.key, load, request.restore][request.id] = request
         self._slots[request.party] += 1
         self._history.start(request.id, request.started)
         for device, turn in self._turns.items():
             if request.started < turn.until and self._inventory.would_use(request.party, load, device):
-                turn.party, turn.priority = request.party, self.rank(request)[1]
+                turn.party = request.party
+                turn.priority = self.rank(request)[1]
 
     def progressed(self, request: Request) -> None:
         request.progressed = self._moment.now
@@ -353,9 +359,9 @@ class Queue:
         """Whether a request for this load and the contender cannot both go ahead."""
         if ModelKey(server, load.model) in contender.victims:
             return True
-        asked, inventory = contender.asked, self._inventory
-        loads = not asked.idle_only and inventory.would_load(server, load)
-        return loads and inventory.would_use(server, load, asked.device)
+        asked = contender.asked
+        loads = not asked.idle_only and self._inventory.would_load(server, load)
+        return loads and self._inventory.would_use(server, load, asked.device)
 
     def in_the_way(self, contender: Contender) -> Iterable[Request]:
         """Yield the running requests that the contender must wait for."""
@@ -365,7 +371,8 @@ class Queue:
 
     def yields(self, batch: Batch, contender: Contender) -> bool:
         """Whether the first of a batch that conflicts with the contender waits behind it."""
-        request, asked = batch.first, contender.asked
+        request = batch.first
+        asked = contender.asked
         if contender.gives_way:
             return False
         if contender.has_evicted or asked.purpose is not Purpose.LEASE:
@@ -380,7 +387,8 @@ class Queue:
         if contender.has_evicted or contender.gives_way or asked.purpose is not Purpose.LEASE:
             return None
         for batch in self._batches.values():
-            request, waits_on_caller = batch.first, asked.lease_id and batch.wait.lease_id == asked.lease_id
+            request = batch.first
+            waits_on_caller = asked.lease_id and batch.wait.lease_id == asked.lease_id
             if batch.wait.reason is Reason.EXPIRED_HOLDER or waits_on_caller:
                 continue
             if self.conflicts(request.party, request.load, contender) and not self.yields(batch, contender):

@@ -37,19 +37,23 @@ class Nvidia:
             try:
                 pynvml.nvmlInit()
                 self.driver = _text(pynvml.nvmlSystemGetDriverVersion())
-                self._nvml, self.problem = pynvml, ""
+                self._nvml = pynvml
+                self.problem = ""
             except pynvml.NVMLError as error:
                 self.problem = str(error)
         return self._nvml
 
     def _handles(self) -> dict[str, Any]:
-        nvml, handles = self._open(), {}
+        nvml = self._open()
+        handles = {}
         if nvml is None:
             return {}
         try:
             count = nvml.nvmlDeviceGetCount()
         except nvml.NVMLError as error:
-            self._nvml, self.problem, self._retry_at = None, str(error), 0.0
+            self._nvml = None
+            self.problem = str(error)
+            self._retry_at = 0.0
             with contextlib.suppress(nvml.NVMLError):
                 nvml.nvmlShutdown()
             return {}
@@ -62,7 +66,8 @@ class Nvidia:
     def read(self) -> list[Reading]:
         readings = []
         for uuid, handle in self._handles().items():
-            nvml, name = self._nvml, uuid
+            nvml = self._nvml
+            name = uuid
             try:
                 name = _text(nvml.nvmlDeviceGetName(handle))
                 memory = nvml.nvmlDeviceGetMemoryInfo(handle)

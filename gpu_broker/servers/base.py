@@ -261,7 +261,8 @@ class Adapter(ABC):
 
         A quick question that gets a 500 is asked again: Ollama's list can fail while a model is being unloaded.
         """
-        for pause_s in RETRY_PAUSES_S if method == "GET" and timeout_s <= ASK_S else ():
+        pauses_s = RETRY_PAUSES_S if method == "GET" and timeout_s <= ASK_S else ()
+        for pause_s in pauses_s:
             try:
                 return await self._ask_once(method, path, body, timeout_s)
             except ServerError as error:

@@ -173,7 +173,8 @@ class KoboldCpp(Command):
         with contextlib.suppress(ServerError):
             while await self._read() == before and time.monotonic() < deadline:
                 await asyncio.sleep(0.05)
-        if not (loaded := await self._until_open()):
+        loaded = await self._until_open()
+        if not loaded:
             self._switch = None
             raise ServerError(f"{self} failed to load {file}. Its log says why.")
         self._file = file
@@ -183,10 +184,12 @@ class KoboldCpp(Command):
         self.only_model = model
         if self.config.start:
             await super().restore(model, recipe, resident)
-        if not (loaded := await self._until_open()):
+        loaded = await self._until_open()
+        if not loaded:
             wanted = recipe.get("model") or self._loaded
             named = self._file_named_for(wanted)
-            if not (file := self._way_back(wanted, recipe.get("file", ""))):
+            file = self._way_back(wanted, recipe.get("file", ""))
+            if not file:
                 raise ServerError(f"{self} offers no file to load {wanted} from. {WAY_BACK}.")
             loaded = await self._load(file)
             if named and loaded != wanted:  # it had been switched away from the model that it started with

@@ -60,7 +60,9 @@ class LlamaSwap(Adapter):
 
     async def _is_comfyui(self, entry: Mapping[str, Any]) -> bool:
         """Go by the command where that is clear, else ask the program itself, which is safe once it runs."""
-        name, command = key = entry["model"], entry.get("cmd") or ""
+        name = entry["model"]
+        command = entry.get("cmd") or ""
+        key = (name, command)
         if name == "comfyui_auto" or COMFYUI_COMMAND.search(command):
             return True
         if LLM_COMMAND.search(command):
@@ -120,7 +122,8 @@ class LlamaSwap(Adapter):
                 if about.get("type") == "selector":
                     selectors[entry["id"]] = about
             listed = set(offers)
-            for entry in await self._configured() if is_older else ():
+            configured = await self._configured() if is_older else []
+            for entry in configured:
                 if entry.get("aliases"):
                     offers.setdefault(entry["id"], Offer(entry["id"])).aliases = entry["aliases"]
         not_models = {*self._comfyuis, *(alias for offer in offers.values() for alias in offer.aliases)}
@@ -168,7 +171,8 @@ class LlamaSwap(Adapter):
             return await super().load_of(call)
         load = await self.load_named(name)
         if load.model in self._selectors:
-            if not (selected := self._selected(self._selectors[load.model])):
+            selected = self._selected(self._selectors[load.model])
+            if not selected:
                 return Load(load.model, as_is=True)
             load = await self.load_named(selected)
         return Load(load.model, inert=True) if self.offers.get(load.model, Offer("")).remote else load

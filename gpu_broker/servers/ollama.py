@@ -51,9 +51,10 @@ class Ollama(Adapter):
         return next((known for known in (*self.offers, *self._models) if known.lower() == name.lower()), name)
 
     def canonical(self, name: str) -> str:
-        digest = self._digests.get(name := self._spelling(name))
-        for first in self._first_names if digest else ():
-            if self._digests.get(first) == digest:
+        name = self._spelling(name)
+        digest = self._digests.get(name)
+        for first in self._first_names:
+            if digest and self._digests.get(first) == digest:
                 return first
         return name
 

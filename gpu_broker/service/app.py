@@ -96,7 +96,8 @@ async def _until_done(
     while not is_dispensable(broker):
         if broker.feed.inboxes:
             lifetime.note_use()
-            if (event := api.status_event()) != pushed:
+            event = api.status_event()
+            if event != pushed:
                 broker.feed.publish(event)
                 pushed = event
         pause_s = PUSH_S[0] if broker.arbiter.is_busy or lifetime.restart_asked else PUSH_S[1]
@@ -140,7 +141,9 @@ def _warn_if_kept_in_job(broker: Broker) -> None:
 
 async def _wait_for_journal(config: Config, sockets: Sockets) -> None:
     """Starting without a journal that another program has open would forget what is owed."""
-    kept, deadline, told = journal.Journal(config.state_dir), time.monotonic() + JOURNAL_S, False
+    kept = journal.Journal(config.state_dir)
+    deadline = time.monotonic() + JOURNAL_S
+    told = False
     while in_use := kept.open_elsewhere():
         if time.monotonic() >= deadline:
             for one in sockets.values():
@@ -154,7 +157,8 @@ async def _wait_for_journal(config: Config, sockets: Sockets) -> None:
 
 async def serve(config: Config, config_path: Path, start: Start) -> Sockets | None:
     """Serve until told to stop. Return the ports if they are to be served again, by the files as they are now."""
-    check_exposure(config, first_token := token(config_path), config_path)
+    first_token = token(config_path)
+    check_exposure(config, first_token, config_path)
     allow_many_connections()
     # llama-server drops an idle connection after 5 s, and a request sent just then would be lost.
     connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=4)

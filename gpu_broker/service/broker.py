@@ -119,7 +119,8 @@ class Broker:
             self._discovering = self.spawn(self._keep_discovering())
 
     def reconfigure(self, config: Config) -> None:
-        earlier, self._config = self._config, config
+        earlier = self._config
+        self._config = config
         if config.state_dir != earlier.state_dir:
             self._move_state()
         self.refused.clear()
@@ -129,7 +130,8 @@ class Broker:
         self.spawn(self.servers.discover())
 
     def _move_state(self) -> None:
-        left, self._journal = self._journal, Journal(self._config.state_dir)
+        left = self._journal
+        self._journal = Journal(self._config.state_dir)
         self.lists.folder = self._config.state_dir
         self._journal.load()  # so that whatever is there is known to differ
         self._save()
@@ -156,7 +158,8 @@ class Broker:
 
     def dismiss(self, server: str, model: str) -> None:
         """Owe a model no longer, since its user has unloaded it."""
-        for key in self.servers.owed_by(server) if model == EVERY_MODEL else [ModelKey(server, model)]:
+        keys = self.servers.owed_by(server) if model == EVERY_MODEL else [ModelKey(server, model)]
+        for key in keys:
             self.dispatch(ev.Dismissed(key))
 
     def close(self) -> None:
@@ -169,9 +172,11 @@ class Broker:
     def dispatch(self, event: ev.Event) -> None:
         if self._closed:
             return
-        now, wall_time = time.monotonic(), time.time()
+        now = time.monotonic()
+        wall_time = time.time()
         jumped = max(now - self.arbiter.now, abs(wall_time - self._wall_time)) > JUMP_S
-        self._wall_time, passes = wall_time, self.arbiter.passes
+        self._wall_time = wall_time
+        passes = self.arbiter.passes
         effects = self.arbiter.handle(ev.ClockJumped(), now) if jumped else []
         effects += self.arbiter.handle(event, now)
         if self.arbiter.passes != passes:
@@ -259,7 +264,8 @@ class Broker:
         task.add_done_callback(self._polls.discard)
 
     async def _look(self, effect: fx.Look) -> ev.Seen:
-        if not (adapter := self.servers.get(effect.server)):
+        adapter = self.servers.get(effect.server)
+        if not adapter:
             return ev.Seen(effect.server, effect.epoch, stopped=True)  # it has left the config
         seen = await workers.look(adapter, self.driver, effect)
         if self.lists.are_due(adapter, seen.residents):
@@ -276,7 +282,8 @@ class Broker:
             if adapter.steps_aside_whole:
                 await self.lists.refresh(adapter)
             event = await workers.evict(adapter, effect, abandoned)
-            if (note := event.recipe.get("note")) and note not in self._told:
+            note = event.recipe.get("note")
+            if note and note not in self._told:
                 self._told.add(note)
                 self.feed.tell("context", note)
         del self._abandon[type(effect), effect.key]

@@ -181,7 +181,8 @@ class Journal:
         return self._twin, self.path
 
     def load(self) -> tuple[dict[str, Any], str]:
-        readable, fault = {}, ""
+        readable = {}
+        fault = ""
         for path in self._needed():
             fault = ""  # only the journal's own is reported
             try:
@@ -227,16 +228,19 @@ class Journal:
         twin = self._written.get(self._twin, {})
         if any(saved[part] != twin.get(part) for part in LASTING) and not self._write(self._twin, saved):
             self._written.pop(self.path, None)
-        if not (error := self._write(self.path, saved)):
+        error = self._write(self.path, saved)
+        if not error:
             if twin.get("stands_in"):
                 self._write(self._twin, saved)
             return ""
         self._written.pop(self.path, None)  # the twin is the newer from now on, whatever comes next
         if not self._write(self._twin, {**saved, "stands_in": True}):
             return ""
-        cause, cure = str(error.strerror), "Make room there"
+        cause = str(error.strerror)
+        cure = "Make room there"
         if _is_open_elsewhere(self.path):
-            cause, cure = "it is open in another program", "Close that program"
+            cause = "it is open in another program"
+            cure = "Close that program"
         return (
             f"The journal {self.path} cannot be written: {cause}. The broker goes on, but would "
             f"forget what it owes if it were killed. {cure}, or set state_dir."

@@ -29,7 +29,10 @@ from ..system.ports import Address, PortTaken, bind
 from ..system.processes import start_detached
 
 SOCKETS = "VRAM_BROKER_SOCKETS"
-TRY_S, ASK_S, GONE_S, CHECK_S = 0.005, 1.0, 3.0, 60
+TRY_S = 0.005
+ASK_S = 1.0
+GONE_S = 3.0
+CHECK_S = 60
 
 Sockets = dict[Address, socket.socket]
 
@@ -43,8 +46,8 @@ class Start:
     replaces: int | None = None  # a process id
 
     def command(self, *more: str) -> list[str]:
-        flags = ["--autostarted"] * self.autostarted + ["--at-login"] * self.at_login
-        return [*invocation.arguments(), "serve", *flags, *more]
+        flags = {"--autostarted": self.autostarted, "--at-login": self.at_login}
+        return [*invocation.arguments(), "serve", *filter(flags.get, flags), *more]
 
 
 def _bind_all(config: Config, path: Path, inherited: Sockets) -> Sockets:

@@ -22,7 +22,8 @@ def _believe_the_first_refusal(probe: socket.socket) -> None:
     if sys.platform == "win32":
         import ctypes
 
-        handle, code = ctypes.c_size_t(probe.fileno()), ctypes.c_ulong(SIO_TCP_INITIAL_RTO)
+        handle = ctypes.c_size_t(probe.fileno())
+        code = ctypes.c_ulong(SIO_TCP_INITIAL_RTO)
         returned = ctypes.byref(ctypes.c_ulong())
         ctypes.WinDLL("ws2_32").WSAIoctl(handle, code, NO_SECOND_TRY, len(NO_SECOND_TRY), None, 0, returned, None, None)
 

@@ -18,7 +18,8 @@ class Fingerprint(TypedDict):
 
 def of_files() -> Fingerprint:
     """Return that of the files as they are now, which need not be the code that runs."""
-    digest, changed_at = hashlib.sha256(), 0.0
+    digest = hashlib.sha256()
+    changed_at = 0.0
     for path in sorted(FOLDER.rglob("*.py")):
         with contextlib.suppress(OSError):  # an update is under way
             digest.update(path.read_bytes())

@@ -41,7 +41,8 @@ def as_typed(*more: str) -> str:
 
 
 def cure_for_missing_package() -> str:
-    if not (listed := PACK / "requirements.txt").is_file():
+    listed = PACK / "requirements.txt"
+    if not listed.is_file():
         return "Install VRAM Broker again."
     return f"Run: {command_line([*python_to_type(), '-m', 'pip', 'install', '-r', str(listed)])}"
 

@@ -36,7 +36,8 @@ def of_the_user() -> Shell:
         with contextlib.suppress(psutil.Error, OSError):
             for parent in psutil.Process().parents():
                 program, *words = map(str.lower, parent.cmdline() or [""])
-                if (shell := PROGRAMS.get(PureWindowsPath(program).stem)) and RUNS_A_SCRIPT.isdisjoint(words):
+                shell = PROGRAMS.get(PureWindowsPath(program).stem)
+                if shell and RUNS_A_SCRIPT.isdisjoint(words):
                     return shell
     return Shell.CMD_OR_POWERSHELL
 

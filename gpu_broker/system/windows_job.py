@@ -8,7 +8,8 @@ import sys
 from collections.abc import Iterator
 
 EXTENDED_LIMITS = 9
-MAY_LEAVE, ENDS_WHEN_CLOSED = 0x800, 0x2000
+MAY_LEAVE = 0x800
+ENDS_WHEN_CLOSED = 0x2000
 
 
 class _BasicLimits(ctypes.Structure):
@@ -34,7 +35,8 @@ def children_end_with_us() -> Iterator[bool]:
     if sys.platform == "win32":
         kernel = ctypes.WinDLL("kernel32")
         kernel.CreateJobObjectW.restype = ctypes.c_void_p
-        job, this_process = ctypes.c_void_p(kernel.CreateJobObjectW(None, None)), ctypes.c_void_p(-1)
+        job = ctypes.c_void_p(kernel.CreateJobObjectW(None, None))
+        this_process = ctypes.c_void_p(-1)
 
         def limit(flags: int) -> bool:
             limits = _Limits(_BasicLimits(flags=flags))

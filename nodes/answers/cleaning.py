@@ -20,8 +20,12 @@ from .wordings import KNOWN
 
 __all__ = ["NOTHING_SEEN", "ONLY_REASONING", "Cleaned", "clean"]
 
-ONLY_REASONING, ONLY_CHAT, EMPTY = "only reasoning", "only chat", "an empty answer"
-JUNK, COORDINATES, ECHO = "junk", "coordinates", "the question back"
+ONLY_REASONING = "only reasoning"
+ONLY_CHAT = "only chat"
+EMPTY = "an empty answer"
+JUNK = "junk"
+COORDINATES = "coordinates"
+ECHO = "the question back"
 LETTERING_ON_LINES = re.compile(r'\b(?:reads|says|reading) "[^"]{1,200}"')
 LINE_WRAP = re.compile(r"(?<=[a-z,])\n(?=[a-z][^:\n]*$)", re.M)
 
@@ -137,7 +141,8 @@ def clean(
         raise NonAnswer(COORDINATES)
     if is_raw:
         job.check_opening(chatter.without_lead_in(unwrapped(text), []))
-        caption, negative = job.whole(text) if truncated else text, ""
+        caption = job.whole(text) if truncated else text
+        negative = ""
     else:
         fields = job.fields(text, truncated=truncated)
         caption = job.caption(fields)

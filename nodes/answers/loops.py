@@ -20,7 +20,8 @@ def _collapsed(pieces: list[str], run: re.Pattern[str], removed: list[str]) -> l
     """Spell each different piece as one letter, for the pattern to find runs in. "ha ha ha" is no loop."""
     letters: dict[str, str] = {}
     spelt = "".join(letters.setdefault(_key(piece), chr(len(letters))) for piece in pieces)
-    kept, start = [], 0
+    kept = []
+    start = 0
     for loop in run.finditer(spelt):
         once = "".join(pieces[loop.start() : loop.end(1)])
         if any(map(str.isalpha, once)) and (len(once) > 16 or len(once) * len(loop[0]) / len(loop[1]) > 40):
@@ -31,7 +32,8 @@ def _collapsed(pieces: list[str], run: re.Pattern[str], removed: list[str]) -> l
 
 
 def within_phrases(text: str, removed: list[str]) -> str:
-    kept, start = [], 0
+    kept = []
+    start = 0
     for loop in LETTERS.finditer(masked(text)):
         removed.append(f"repeats of: {loop[1] or loop[2]}")
         kept.append(text[start : loop.start() if loop[1] else loop.start(3)])

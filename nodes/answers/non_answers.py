@@ -9,7 +9,8 @@ from collections import Counter
 from .text import WORD, masked, sentences
 from .wordings import KNOWN
 
-REFUSAL, NOTHING_SEEN = "a refusal", "a request for what it was sent"
+REFUSAL = "a refusal"
+NOTHING_SEEN = "a request for what it was sent"
 
 
 def kind_of_opening(text: str) -> str | None:

@@ -48,7 +48,8 @@ def phrases(text: str) -> list[str]:
 
 def replaced(pattern: re.Pattern[str], text: str, by: str, removed: list[str]) -> str:
     """Replace each match outside quotations, and add it to `removed`."""
-    kept, start = [], 0
+    kept = []
+    start = 0
     for found in pattern.finditer(masked(text)):
         kept.append(text[start : found.start()])
         removed.append(text[found.start() : found.end()])

@@ -23,7 +23,8 @@ def _spellings(typed: str) -> Iterator[str]:
 
 class Bounds:
     def __init__(self, roots: Sequence[Path], config_path: str) -> None:
-        self._roots, self._config_path = roots, config_path
+        self._roots = roots
+        self._config_path = config_path
         self._real_roots = [Path(os.path.realpath(root)) for root in roots]
 
     def holds(self, path: Path) -> bool:

@@ -78,7 +78,8 @@ class FolderRun:
 
     def _caption_all(self) -> None:
         total = len(self._unread)
-        progress, threads = ProgressBar(total), ThreadPoolExecutor(MOST_SLOTS, "vram-broker-caption")
+        progress = ProgressBar(total)
+        threads = ThreadPoolExecutor(MOST_SLOTS, "vram-broker-caption")
         try:
             while self._unread or self._ready or self._flying:
                 host.check_cancel()
@@ -159,7 +160,8 @@ class FolderRun:
             self._failed(picture, f"Its caption cannot be written: {error.strerror}.", fatal=error.errno in NO_ROOM)
         self._done += 1
         if self._slots is None and not self._failures:
-            self._slots, self._pace_from = self._count_slots(), (time.monotonic(), self._done)
+            self._slots = self._count_slots()
+            self._pace_from = (time.monotonic(), self._done)
             self._report.warnings += spill_warning(self._choice)
 
     def _failed(self, picture: Picture, problem: str, *, fatal: bool = False) -> None:

@@ -70,7 +70,8 @@ class Dataset:
         self._subfolders = subfolders
         self._trigger = trigger
         self._log = None if replacing is None else ReplacingLog(folder, replacing)
-        waiting, seen = deque([folder]), set()
+        waiting = deque([folder])
+        seen = set()
         while waiting:
             here = waiting.popleft()
             real = os.path.realpath(here)
@@ -171,7 +172,8 @@ class Dataset:
 
     def save(self, picture: Picture, text: str) -> bool:
         """Write the caption, or raise OSError and leave all as it was. One that was typed meanwhile stays instead."""
-        caption, data = picture.caption, text.encode()
+        caption = picture.caption
+        data = text.encode()
         if not _has_text(caption):
             write_whole(caption, data)
         elif self._log is None:

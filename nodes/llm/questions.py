@@ -115,7 +115,8 @@ class Question:
     def worded(self, *, as_json: bool) -> Try:
         settings = self.settings
         if self.is_users_own:
-            instruction, schema = "", None
+            instruction = ""
+            schema = None
             own = [settings.prompt.strip() or self.idea, self._with_length("")]
         elif self._words:
             instruction, schema = self._about_an_idea(as_json)
@@ -152,7 +153,8 @@ class Question:
         return question, schema_of(dict.fromkeys(style.fields, share))
 
     def _task(self) -> str:
-        style, count = self.style, len(self.pictures)
+        style = self.style
+        count = len(self.pictures)
         shown = f"You are shown {count} pictures, called picture 1 to picture {count}." if count > 1 else ""
         if style.brief:
             form = f"Write it in English, as {style.brief.rstrip('.')}."

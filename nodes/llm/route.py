@@ -85,7 +85,8 @@ class Route:
 
     def _refusal(self, reply: requests.Response) -> BrokerError | LLMError:
         text = reply.text.replace(self.key, "[key]") if self.key else reply.text
-        message, code = str(protocols.failure(self.choice, text)), reply.headers.get("X-Broker-Error")
+        message = str(protocols.failure(self.choice, text))
+        code = reply.headers.get("X-Broker-Error")
         if code in ("own_lease", "stopping"):
             return BrokerError(message, reply.status_code, code)
         if code and reply.status_code == 502:

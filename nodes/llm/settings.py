@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from ..styles import SD_PROMPT
 
 AUTO = "auto"
-EACH, TOGETHER = "each", "together"
+EACH = "each"
+TOGETHER = "together"
 
 
 @dataclass(frozen=True)

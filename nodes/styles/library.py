@@ -16,7 +16,9 @@ from ...gpu_broker.config.config_file import config_path
 from ..llm.errors import LLMError, printable
 from .style import BadStyle, Style, read
 
-SD_PROMPT, TRAINING, RAW = "sd prompt", "training caption", "raw"
+SD_PROMPT = "sd prompt"
+TRAINING = "training caption"
+RAW = "raw"
 BUILT_IN = (
     *(SD_PROMPT, "tags", "natural language", RAW, "flux", "booru", "video", TRAINING),
     *("qwen image", "z-image", "edit", "image to video"),

@@ -25,7 +25,8 @@ from ..llm.tries import try_twice
 from ..styles import SD_PROMPT, STYLES, Style, style_named
 from . import kept
 
-EXPAND, TRANSLATE = "expand", "translate"
+EXPAND = "expand"
+TRANSLATE = "translate"
 MOST_CHARS = 8000
 JOB_PREFIX = "improve-"
 TRANSLATING = (
@@ -61,8 +62,10 @@ class Translation(Question):
 
 def question_in(body: Json) -> Question:
     """Return the question that a request asks. Only a model's name can be given, and never where to find it."""
-    text, action = body.get("text"), body.get("action", EXPAND)
-    style, model = body.get("style") or SD_PROMPT, body.get("model") or AUTO
+    text = body.get("text")
+    action = body.get("action", EXPAND)
+    style = body.get("style") or SD_PROMPT
+    model = body.get("model") or AUTO
     if not (isinstance(text, str) and isinstance(style, str) and isinstance(model, str)):
         raise LLMError("text, style and model must be text.")
     if action not in (EXPAND, TRANSLATE):

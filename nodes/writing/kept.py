@@ -20,7 +20,8 @@ QUOTED = re.compile(
     r"|\u00ab([^\u00ab\u00bb]{1,1000})\u00bb|[\u300c\u300e]([^\u300c-\u300f]{1,1000})[\u300d\u300f]"
     r"|(?<![A-Za-z0-9])['\u2018](?!\s|\d0s|(?:n|em|til|tis)\b)(.{1,200}?)(?<!\s)['\u2019](?![A-Za-z0-9])"
 )
-OPENING, CLOSING = "\"'\u201c\u201e\u2018\u00ab\u300c\u300e", "\"'\u201d\u201c\u2019\u00bb\u300d\u300f"
+OPENING = "\"'\u201c\u201e\u2018\u00ab\u300c\u300e"
+CLOSING = "\"'\u201d\u201c\u2019\u00bb\u300d\u300f"
 ANNOUNCES = r"\b(?:say(?:s|ing)|read(?:s|ing)|sign|words?|lettering|titled|label(?:l?ed)?|written|spell(?:s|ing)):?\s+"
 # What no dictionary has: the usual rare tokens, and words with no vowel, an underscore, or digits inside.
 TRIGGER = re.compile(r"ohwx|TOK|[b-df-hj-np-tv-xz]{3,}|[A-Za-z0-9]+(?:_[A-Za-z0-9]+)+|[A-Za-z]+\d+[A-Za-z][A-Za-z0-9]*")
@@ -58,7 +59,8 @@ def joined(first: str, second: str) -> str:
 
 def _requoted(text: str, words: str) -> str | None:
     """Return the text with the lettering as it was typed, or None if the text does not have it as lettering."""
-    exact, pattern = f'"{words}"', re.escape(words)
+    exact = f'"{words}"'
+    pattern = re.escape(words)
     if exact in text:
         return text
     if found := re.search(rf"[{OPENING}]\s*{pattern}(?P<mark>[.,]?)\s*[{CLOSING}]", text, re.I):

@@ -88,7 +88,8 @@ class EarlyRun:
     """Runs parts of one waiting prompt, outside ComfyUI's cache. `own` stands in for the pack's nodes, by class."""
 
     def __init__(self, prompt: Prompt, own: Mapping[str, Callable[[Inputs], Outputs]]) -> None:
-        self._prompt, self._own = prompt, own
+        self._prompt = prompt
+        self._own = own
         self._outputs: dict[str, Outputs] = {}
 
     def blocker(self, node_id: str) -> str | None:
@@ -102,7 +103,8 @@ class EarlyRun:
         """Run a node that has no blocker."""
         if node_id not in self._outputs:
             node = self._prompt.graph[node_id]
-            kind, given = node["class_type"], node.get("inputs", {})
+            kind = node["class_type"]
+            given = node.get("inputs", {})
             node_class = comfy_nodes.NODE_CLASS_MAPPINGS[kind]
             inputs, links, v3_data = execution.get_input_data(given, node_class, node_id)
             inputs |= {name: self.outputs(given[name][0])[given[name][1]] for name in links}

@@ -38,6 +38,7 @@ class Progress:
 
     def left_s(self, now: float) -> float | None:
         """Return None with no pace to go by, and once the estimate has been overrun."""
-        marks, step_s = self._marks, self.step_s()
+        marks = self._marks
+        step_s = self.step_s()
         left_s = step_s and marks[-1].time + step_s * (marks[-1].total - marks[-1].done) - now
         return left_s if left_s and left_s > 0 else None

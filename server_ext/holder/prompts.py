@@ -9,7 +9,10 @@ from typing import Any, TypeGuard
 
 Graph = Mapping[str, dict[str, Any]]
 
-WHOLE, AUTO, FIXED, LEARNT = "whole device", "auto", "fixed", "learnt"
+WHOLE = "whole device"
+AUTO = "auto"
+FIXED = "fixed"
+LEARNT = "learnt"
 DEFAULT_NEED_GB = 8.0
 NUMBER = int, float
 

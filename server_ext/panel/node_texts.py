@@ -41,7 +41,9 @@ class _Text:
 
 class NodeTexts:
     def __init__(self, send: Callable[[dict[str, Any]], None], clock: Callable[[], float], package: str) -> None:
-        self._send, self._clock, self._package = send, clock, package
+        self._send = send
+        self._clock = clock
+        self._package = package
         self._lock = threading.RLock()
         self._workflow: str | None = None  # as `tab_of` names it
         self._texts: dict[str, _Text] = {}

@@ -275,13 +275,16 @@ def remove_login() -> Json:
 def _explain(error: Exception, press: Press) -> tuple[Json, int]:
     message = str(error)
     if isinstance(error, BrokerError) and error.code:
-        code, http_status = error.code, error.status or 503
+        code = error.code
+        http_status = error.status or 503
     elif isinstance(error, UserError):
-        code, http_status = "frozen" if isinstance(error, Silent) else "no_broker", 503
+        code = "frozen" if isinstance(error, Silent) else "no_broker"
+        http_status = 503
     else:
         with host.logging_errors("answer the VRAM tab"):
             raise error
-        code, http_status = "fault", 500
+        code = "fault"
+        http_status = 500
         message = f"VRAM Broker had an error of its own: {error!r}. ComfyUI's log has the details."
     problem = {"error": {"code": code, "message": message}, "is_local": press.is_local}
     return panel.without_status(code, message) | problem, http_status

@@ -74,7 +74,7 @@ def _settings(adapter: Adapter, readings: Sequence[Reading]) -> list[Finding]:
         if not shutil.which(command[0]):
             findings.append(Finding("config", "error", f"{table}: {command[0]} was not found.", "Give its full path."))
     ids = [reading.id for reading in readings]
-    for device in config.devices if isinstance(config.devices, list) else ():
+    for device in sorted(config.rules(adapter.name).devices or ()):
         if device not in ids:
             text = f"{table} names the GPU {device}, which is not here, so its models may never be unloaded."
             findings.append(Finding("config", "warning", text, f"Use one of: {', '.join(ids)}."))

@@ -33,7 +33,8 @@ def place(need_mib: int, cards: Sequence[Reading]) -> dict[str, int]:
     rooms: dict[str, int] = {}
     for card in sorted(cards, key=lambda card: (-room_mib(card), card.id)):
         rooms[card.id] = room_mib(card)
-        if (total := sum(rooms.values())) >= need_mib:
+        total = sum(rooms.values())
+        if total >= need_mib:
             shares = {device: need_mib * room // total for device, room in rooms.items()}
             for device in list(shares)[: need_mib - sum(shares.values())]:
                 shares[device] += 1

@@ -32,7 +32,8 @@ class Subject:
 def _settings(shares: Mapping[str, int], cards: Sequence[Reading]) -> dict[str, str]:
     if not all(device.startswith("GPU-") for device in shares):
         return {}
-    visible, total = {"CUDA_VISIBLE_DEVICES": ",".join(shares)}, sum(shares.values())
+    visible = {"CUDA_VISIBLE_DEVICES": ",".join(shares)}
+    total = sum(shares.values())
     split = ",".join(f"{mib / total:.3f}" for mib in shares.values())
     splitting = ["layer", "--tensor-split", split] if len(shares) > 1 else ["none"]
     llama = ["llama-server", "--models-preset", "presets.ini", "--n-gpu-layers", "999", "--split-mode", *splitting]
@@ -50,7 +51,8 @@ def _settings(shares: Mapping[str, int], cards: Sequence[Reading]) -> dict[str, 
 
 def make_plan(subject: Subject, cards: Sequence[Reading]) -> dict[str, Any]:
     cards = sorted(cards, key=lambda card: (-fit.room_mib(card), card.id))
-    shares, smaller = fit.place(subject.need_mib(), cards), None
+    shares = fit.place(subject.need_mib(), cards)
+    smaller = None
     fits = "no" if not shares else "one card" if len(shares) == 1 else "split"
     bits = fit.bits_of(subject.quantization)
     if not shares:

@@ -44,7 +44,8 @@ def ways_back(config: Config) -> list[str]:
 
 async def _ollama_host(config: Config, http: aiohttp.ClientSession) -> list[Finding]:
     """Ollama's server reads the variable too, and on Windows any `ollama` command may start that server."""
-    if not (value := variable("OLLAMA_HOST")):
+    value = variable("OLLAMA_HOST")
+    if not value:
         return []
     try:
         url = base_url(value, KINDS["ollama"].port)

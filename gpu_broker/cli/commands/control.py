@@ -55,7 +55,8 @@ def _stop(client: Client, arguments: Namespace) -> tuple[Json, str]:
 
 
 def _restart(client: Client, _: Namespace) -> tuple[Json, str]:
-    asked_at, status = time.time(), client.status()
+    asked_at = time.time()
+    status = client.status()
     started_at = status["started_at"]
     client.call("POST", "/v1/restart")
     deadline = time.monotonic() + STOP_S

@@ -48,7 +48,8 @@ async def _from_servers(name: str) -> Subject:
             with contextlib.suppress(ServerError):
                 offers = {offer.name: offer for offer in await adapter.catalog()}
                 there += offers
-                if (offer := offers.get(adapter.canonical(name))) is None:
+                offer = offers.get(adapter.canonical(name))
+                if offer is None:
                     continue
                 seen = next((r.size_mib for r in (await adapter.look()).residents if r.name == offer.name), None)
                 if not offer.file_mib:

@@ -68,8 +68,11 @@ class _Holder:
     """Holds a lease for the program, and a new one whenever that is lost, as after a long suspension."""
 
     def __init__(self, name: str, arguments: Namespace) -> None:
-        self._client, self._name, self._arguments = Client(), name, arguments
-        self._changed, self._ended = threading.Event(), threading.Event()
+        self._client = Client()
+        self._name = name
+        self._arguments = arguments
+        self._changed = threading.Event()
+        self._ended = threading.Event()
         self._said = ""
         self._process = f"run-{new_id()}"  # not this process, since the program may outlive it
         self.lease = self._acquire()

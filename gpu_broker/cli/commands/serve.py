@@ -53,5 +53,6 @@ def main(arguments: Namespace) -> int:
             if not start.at_login or time.monotonic() > deadline:
                 raise
             if str(error) != told:
-                log.error("%s", told := str(error))
+                log.error("%s", error)
+            told = str(error)
         time.sleep(RETRY_S)

@@ -116,7 +116,8 @@ def uninstall() -> list[str]:
 
 def _describe() -> list[str]:
     entry = login.for_this_system()
-    config, installed = last_good_config(), entry.is_installed()
+    config = last_good_config()
+    installed = entry.is_installed()
     status = _status(config)
     absent = "No broker is running." if status or is_closed(listen_url(config.listen)) else "No broker answers."
     how = "at login" if status.get("at_login") else "by ComfyUI" if status.get("autostarted") else "by hand"

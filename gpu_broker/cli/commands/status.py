@@ -27,7 +27,8 @@ def _table(heads: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
 
 
 def _device(device: Json) -> list[object]:
-    total, free = device["total_mib"], device["free_mib"]
+    total = device["total_mib"]
+    free = device["free_mib"]
     used = "unknown"
     if total and free is not None:
         bar = ("#" * round(BAR * (total - free) / total)).ljust(BAR, ".")

@@ -24,7 +24,8 @@ def cheapest_eviction(sizes_mib: Mapping[ModelKey, int | None], shortfall_mib: i
         subsets = (subset for count in range(len(known)) for subset in combinations(known, count + 1))
         totals = ((sum(known[key] for key in subset), subset) for subset in subsets)
         return list(min((pair for pair in totals if pair[0] >= shortfall_mib), key=lambda pair: pair[0])[1])
-    chosen, spare = [], sum(known.values()) - shortfall_mib
+    chosen = []
+    spare = sum(known.values()) - shortfall_mib
     for key in sorted(known, key=known.__getitem__, reverse=True):
         if known[key] <= spare:
             spare -= known[key]

@@ -70,7 +70,8 @@ class _Poll:
     def start(self, now: float, every_s: float) -> bool:
         due = not self.is_out and (self.answered < self.wanted or now - self.asked_at >= every_s)
         if due:
-            self.is_out, self.asked_at = True, now
+            self.is_out = True
+            self.asked_at = now
         return due
 
 
@@ -95,7 +96,8 @@ def _is_new(resident: Resident, before: Resident | None) -> bool:
 
 class Inventory:
     def __init__(self, moment: Moment) -> None:
-        self._moment, self._began = moment, moment.now
+        self._moment = moment
+        self._began = moment.now
         self._devices: dict[str, _Device] = {}
         self._servers: dict[str, Server] = {}
         self._known: dict[ModelKey, _Known] = {}
@@ -123,7 +125,8 @@ class Inventory:
     def is_fresh(self, servers: Iterable[str]) -> bool:
         """Whether these servers' lists, and a reading at least as new, have come in since they last changed."""
         for name in servers:
-            look, models = self._looks[name], self._servers[name].residents
+            look = self._looks[name]
+            models = self._servers[name].residents
             listed = (self._known[ModelKey(name, model)].listed_epoch for model in models)
             if look.answered < look.wanted or not self.is_measured(max((look.wanted, *listed))):
                 return False
@@ -180,7 +183,8 @@ class Inventory:
         """Return, once, a reading before and after which the servers listed the same models."""
         if self._unconfirmed is None or self._yet_to_confirm():
             return None
-        measured, self._unconfirmed = self._unconfirmed[0], None
+        measured = self._unconfirmed[0]
+        self._unconfirmed = None
         return measured if measured.epoch >= self._measure.wanted else None
 
     # News
@@ -190,11 +194,13 @@ class Inventory:
             self._servers[rules.name] = replace(known, rules=rules)
             self.doubt([rules.name])
         else:
-            self._servers[rules.name], self._looks[rules.name] = Server(rules), _Poll()
+            self._servers[rules.name] = Server(rules)
+            self._looks[rules.name] = _Poll()
 
     def measured(self, event: Measured) -> None:
         now = self._moment.now
-        self._measure.is_out, self._measure.answered = False, max(self._measure.answered, event.epoch)
+        self._measure.is_out = False
+        self._measure.answered = max(self._measure.answered, event.epoch)
         if self._unconfirmed is None or self._unconfirmed[0].epoch < self._measure.wanted:
             self._epoch += 1
             self._unconfirmed = event, self._epoch
@@ -209,7 +215,8 @@ class Inventory:
                 device.last_figure = device.reading
             else:
                 device.reading = replace(device.last_figure or device.reading, free_mib=None)
-            previous, device.level = device.level, level_of(device.reading, device.level, self._moment.rules.levels)
+            previous = device.level
+            device.level = level_of(device.reading, device.level, self._moment.rules.levels)
             if device.level != previous:
                 self._moment.emit(LevelChanged(device_id, device.level, previous))
         self._cards = [device for device in self._devices if device != HOST]
@@ -228,7 +235,9 @@ class Inventory:
 
     def seen(self, event: Seen) -> ListChange | None:
         """Take in a server's answer. One asked for before the last change may list what has just been evicted."""
-        name, look, old = event.server, self._looks[event.server], self._servers[event.server]
+        name = event.server
+        look = self._looks[event.server]
+        old = self._servers[event.server]
         was_awaited = look.is_hurried or look.answered < look.wanted
         look.is_out = look.is_hurried = False
         look.answered = event.epoch
@@ -257,7 +266,8 @@ class Inventory:
         self._put(replace(server, residents=residents, kept=event.kept, capacity=event.capacity, autoloads=autoloads))
         for resident in event.residents:
             self._note(ModelKey(name, resident.name), resident, old.residents.get(resident.name), is_first=is_first)
-        earlier, free = self._free_when_listed.get(name, {}), self.free_by_card()
+        earlier = self._free_when_listed.get(name, {})
+        free = self.free_by_card()
         free_before = {card: min(mib, earlier.get(card, mib)) for card, mib in free.items()}
         self._free_when_listed[name] = free
         return ListChange(came, went, free_before, is_first, is_news=was_awaited or self._servers[name] != old)
@@ -446,7 +456,8 @@ class Inventory:
 
     def shares(self, key: ModelKey) -> Mapping[str, int]:
         """Return where the model is or would land, if the figures bear out what was learnt."""
-        resident, shares = self.resident(key), self.last_shares(key)
+        resident = self.resident(key)
+        shares = self.last_shares(key)
         if not (shares and self._servers[key.server].rules.learn):
             return {}
         mib = resident and resident.vram_mib and self._gpu_mib(key)
@@ -489,7 +500,8 @@ class Inventory:
             return device == HOST
         if len(self._cards) == 1 and device in self._cards:
             return True
-        if not (shares := self.shares(key)):
+        shares = self.shares(key)
+        if not shares:
             return True
         if device == HOST:
             return bool(resident and resident.spilled)

@@ -31,7 +31,8 @@ SAVED_STEP_MIB = 256  # figures are journalled this coarsely, so that a render d
 
 class Ledger:
     def __init__(self, moment: Moment, inventory: Inventory) -> None:
-        self._moment, self._inventory = moment, inventory
+        self._moment = moment
+        self._inventory = inventory
         self._accounts: list[Account] = []
         self._living: frozenset[str] = frozenset()
         self._processes: Mapping[str, Mapping[str, int]] = {}  # their memory by card, in the last reading
@@ -92,7 +93,8 @@ class Ledger:
     def shrink(self, device: str, need_mib: int) -> None:
         """Lend what the holder no longer needs. Other programs count for what they held at the grant."""
         [holder] = self._on(device, Status.HOLDING)
-        reading, others = self._inventory.reading(device), holder.baseline.others_mib
+        reading = self._inventory.reading(device)
+        others = holder.baseline.others_mib
         if holder.budget_mib is not None and holder.need_mib is not None:
             holder.budget_mib += holder.need_mib - need_mib
         elif reading.total_mib and reading.free_mib is not None:
@@ -167,7 +169,8 @@ class Ledger:
                 inventory.confirm_now()
 
     def _count(self, reading: Reading, processes: Mapping[str, Mapping[str, int]]) -> None:
-        card, used = reading.id, reading.used_mib
+        card = reading.id
+        used = reading.used_mib
         accounts = [it for it in self._accounts if it.device == card]
         if used is None or not accounts or self._inventory.is_plain_host(card):
             return
@@ -181,10 +184,12 @@ class Ledger:
             account.count(used, models, processes.get(account.process or "", {}).get(card))
 
     def _bounds(self, reading: Reading) -> dict[Listed, Bounds]:
-        inventory, card = self._inventory, reading.id
+        inventory = self._inventory
+        card = reading.id
         models = {}
         for key, most in inventory.models_on(card).items():
-            footprint, by_card = inventory.footprint(key), inventory.mib_by_card(key)
+            footprint = inventory.footprint(key)
+            by_card = inventory.mib_by_card(key)
             here = (by_card or {}).get(card, 0)
             if by_card and card not in by_card:
                 bounds = Bounds(0, 0)
@@ -207,7 +212,8 @@ class Ledger:
 
     def free_mib(self, device: str) -> int | None:
         """Return what is free by the driver or by the lists, whichever is less."""
-        inventory, free = self._inventory, self._inventory.reading(device).free_mib
+        inventory = self._inventory
+        free = self._inventory.reading(device).free_mib
         if free is None or inventory.is_plain_host(device):
             return free
         unread = sum(mib or 0 for key, mib in inventory.models_on(device).items() if not inventory.is_in_reading(key))
@@ -220,7 +226,8 @@ class Ledger:
         listed = dict.fromkeys((*inventory.cards, device), 0)
         unplaced = sum(it.missing_mib for it in self.moves.awaited_on(device) if it.gone_at is not None)
         for key, resident in inventory.residents().items():
-            by_card, listed_mib = inventory.mib_by_card(key), resident.vram_mib or 0
+            by_card = inventory.mib_by_card(key)
+            listed_mib = resident.vram_mib or 0
             if by_card is None and inventory.is_on(key, device):
                 unplaced += listed_mib
             for card, mib in (by_card or {}).items():
@@ -232,7 +239,8 @@ class Ledger:
         """Return how much must be evicted for a new lease or for the holder's growth, or None for everything."""
         if need_mib is None or need_mib > (self._inventory.reading(device).total_mib or 0):
             return None
-        if (free := self.free_mib(device)) is None:
+        free = self.free_mib(device)
+        if free is None:
             return None
         for holder in self._on(device, Status.HOLDING):
             if holder.budget_mib is None or holder.need_mib is None:
@@ -283,7 +291,8 @@ class Ledger:
     def _obstacle(self, server: str, load: Load, mib: int | None, counts: Callable[[Account], bool]) -> Wait | None:
         devices = [device for device in self.devices if self._inventory.would_use(server, load, device)]
         for device in devices:
-            if (holder := self.holder(device)) and not self._fits(server, load, mib, device):
+            holder = self.holder(device)
+            if holder and not self._fits(server, load, mib, device):
                 return holder
         for device in devices:
             # A server waits by itself for the memory of a model that it dropped.
@@ -308,7 +317,9 @@ class Ledger:
 
     def _fits(self, server: str, load: Load, mib: int | None, device: str) -> bool:
         """Whether the load fits in what is free now and in what the holder, if any, left over."""
-        inventory, key, room = self._inventory, ModelKey(server, load.model), self.free_mib(device)
+        inventory = self._inventory
+        key = ModelKey(server, load.model)
+        room = self.free_mib(device)
         if arrival := self.moves.arrivals.get(key):
             return arrival.load.shape == load.shape
         arriving = list(self.moves.arriving_on(device).values())
@@ -346,16 +357,19 @@ class Ledger:
 
     def lacking_mib(self, key: ModelKey, mib: int, *, on_cpu: bool = False) -> int | None:
         """Return by how much the model misses room on the devices where it will go, or None if that is unknown."""
-        lacking, own = 0, self._own_shares(key)
+        lacking = 0
+        own = self._own_shares(key)
         for device, need in ({HOST: mib} if on_cpu else self._needs(key, mib)).items():
-            if (free := self.free_mib(device)) is None:
+            free = self.free_mib(device)
+            if free is None:
                 return None
             lacking = max(lacking, need - free - own.get(device, 0))
         return lacking
 
     def might_fit(self, key: ModelKey, mib: int) -> bool:
         """Whether the model has room at the least that its size can be, on its card or else on the emptiest."""
-        own, inventory = self._own_shares(key), self._inventory
+        own = self._own_shares(key)
+        inventory = self._inventory
         mib -= inventory.doubtful_mib(key)
         if inventory.last_shares(key):
             return self.lacking_mib(key, mib) == 0

@@ -55,7 +55,8 @@ class Baseline:
 
     def above(self, used_mib: int, models: Mapping[Listed, Bounds], own_mib: int) -> int:
         """Return what is neither the models' nor others'. The holder had `own_mib` when last counted."""
-        before, others = self._parts, self.others_mib
+        before = self._parts
+        others = self.others_mib
         if others is None:
             self.found = frozenset(key for key, _ in models)
             others = used_mib - own_mib - sum(it.least_mib for it in models.values())

@@ -87,7 +87,8 @@ class Debts:
 
     def owe(self, key: ModelKey, phase: Phase) -> Debt:
         """Write a resident model down. An older debt stands, unless the user has since given the model a lifetime."""
-        debt, resident = self.get(key), self._inventory.residents()[key]
+        debt = self.get(key)
+        resident = self._inventory.residents()[key]
         if debt is None:
             self._debts.pop(key, None)
             debt = self._debts[key] = self._describe(key, resident)
@@ -99,10 +100,12 @@ class Debts:
         return debt
 
     def _describe(self, key: ModelKey, resident: Resident) -> Debt:
-        mib, fit_partly = resident.vram_mib or self._inventory.size_mib(key), resident.spilled
+        mib = resident.vram_mib or self._inventory.size_mib(key)
+        fit_partly = resident.spilled
         spill = self._spills.get(key) if resident.off_gpu else None
         if spill:
-            mib, fit_partly = spill.mib or resident.size_mib, spill.fit_partly
+            mib = spill.mib or resident.size_mib
+            fit_partly = spill.fit_partly
         return Debt(
             recipe=resident.recipe,
             shape=resident.shape,
@@ -116,7 +119,8 @@ class Debts:
 
     def protect_from(self, coming: ModelKey) -> None:
         """Put at risk what this model's load may push out."""
-        restored, users = self.get(coming), self._disposables.users_models()
+        restored = self.get(coming)
+        users = self._disposables.users_models()
         neighbours = frozenset(key for key in users if key.server == coming.server and key != coming)
         for key, debt in self._debts.items():
             if debt.phase is Phase.PAID and key.server == coming.server and key != coming:
@@ -181,7 +185,8 @@ class Debts:
 
     def not_paid(self, key: ModelKey, error: str) -> None:
         """Keep a debt whose restore was abandoned or has failed."""
-        debt, now = self._debts[key], self._moment.now
+        debt = self._debts[key]
+        now = self._moment.now
         debt.phase = Phase.WAITING
         if not error:
             return

@@ -66,15 +66,14 @@ class Obstacles:
 
     def for_now(self, key: ModelKey, debt: Debt, devices: Sequence[str]) -> Wait | None:
         """Return what holds up even a restore that a request waits for."""
-        inventory, ledger = self._inventory, self._ledger
-        server = inventory.servers.get(key.server)
+        server = self._inventory.servers.get(key.server)
         if server is None or not (server.reachable or server.rules.startable):
             return Wait(Reason.SERVER, f"{key.server} to answer")
-        if holder := next(filter(None, map(ledger.holder, devices)), None):
+        if holder := next(filter(None, map(self._ledger.holder, devices)), None):
             return holder
-        if inventory.is_unread:
+        if self._inventory.is_unread:
             return DRIVER
-        if debt.phase is Phase.OWED or (inventory.resident(key) and not self._queue.is_idle(key)):
+        if debt.phase is Phase.OWED or (self._inventory.resident(key) and not self._queue.is_idle(key)):
             return Wait(Reason.ANSWER, "the model to be idle")
         if debt.trouble and self._moment.now < debt.trouble.retry_at:
             return Wait(Reason.RETRY, f"another attempt. The last one failed: {debt.trouble.error.rstrip('.')}")

@@ -81,7 +81,8 @@ class Restores:
 
     def expect(self, server: str, load: Load, *, is_disposable: bool) -> None:
         """Note the load that a request causes, if it does."""
-        key, inventory = ModelKey(server, load.model), self._inventory
+        key = ModelKey(server, load.model)
+        inventory = self._inventory
         if not is_disposable:
             self.disposables.discard(key)
         if not inventory.would_load(server, load):
@@ -152,7 +153,8 @@ class Restores:
 
     def _others_first(self, devices: Sequence[str]) -> Wait | None:
         """Return what goes before a restore that no request waits for."""
-        inventory, queue = self._inventory, self._queue
+        inventory = self._inventory
+        queue = self._queue
         if queue.room_requests and self._moves.is_evicting:  # a load now would hide which card is being emptied
             return Wait(Reason.UNLOAD, "another model to unload")
         for device in devices:
@@ -215,8 +217,10 @@ class Restores:
 
     def before(self, server: str, load: Load, *, is_disposable: bool) -> Wait | None:
         """Return the load that a request waits for, starting it if need be."""
-        key, inventory = ModelKey(server, load.model), self._inventory
-        loads, resident = inventory.would_load(server, load), inventory.resident(key)
+        key = ModelKey(server, load.model)
+        inventory = self._inventory
+        loads = inventory.would_load(server, load)
+        resident = inventory.resident(key)
         for other in self._loading:
             if other == key or (loads and other.server == server):
                 return Wait(Reason.LOAD, f"{other} to load")
@@ -250,7 +254,8 @@ class Restores:
 
     def _put_right(self, key: ModelKey) -> None:
         """Owe a spilled model its reload once that would help, and evict disposable models if that would let it."""
-        inventory, spills = self._inventory, self.spills
+        inventory = self._inventory
+        spills = self.spills
         is_moving = key in self._moves.arrivals or key in self._moves.leaving
         if is_moving or not (inventory.resident(key) and inventory.is_fresh([key.server])) or self._holder_of(key):
             return

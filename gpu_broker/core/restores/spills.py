@@ -96,7 +96,8 @@ class Spills:
         return {card: mib for card, mib in self._inventory.free_by_card().items() if card in cards}
 
     def _missing_mib(self, key: ModelKey) -> int:
-        spill, resident = self._spills[key], self._inventory.resident(key)
+        spill = self._spills[key]
+        resident = self._inventory.resident(key)
         if not (resident and resident.off_gpu and spill.shape in (None, resident.shape)):
             return 0
         margin = CONTEXT_MIB if spill.fit_partly else 0
@@ -114,7 +115,9 @@ class Spills:
     def is_worth_a_reload(self, key: ModelKey) -> bool:
         if key not in self._spills or not (missing_mib := self._missing_mib(key)):
             return False
-        spill, free_mib, need_mib = self._spills[key], self._free_mib(key), self.need_mib(key)
+        spill = self._spills[key]
+        free_mib = self._free_mib(key)
+        need_mib = self.need_mib(key)
         if not free_mib:  # no figure can tell, so it is tried once
             return spill.state is not State.RELOADED
         growth_mib = spill.lows.growth_mib(free_mib)

@@ -25,13 +25,16 @@ def _source_port(request: web.Request) -> int | None:
 
 class Calls:
     def __init__(self, broker: Broker, proxy: Proxy) -> None:
-        self._broker, self._proxy = broker, proxy
+        self._broker = broker
+        self._proxy = proxy
 
     def routes(self) -> list[web.RouteDef]:
         return [web.post("/v1/calls/{server}/{path:.*}", self.announce), web.delete("/v1/jobs/{id}", self.withdraw)]
 
     async def announce(self, request: web.Request) -> web.StreamResponse:
-        broker, port, lease_id = self._broker, _source_port(request), request.headers.get("X-Lease-Id")
+        broker = self._broker
+        port = _source_port(request)
+        lease_id = request.headers.get("X-Lease-Id")
         adapter = await self._proxy.find(request.match_info["server"])
         call = await self._proxy.read_call(request, f"/{request.match_info['path']}?")
         if dismissed := adapter.dismissed(call):
@@ -61,7 +64,8 @@ class Calls:
             broker.dispatch(ev.RequestEnded(job_id))
 
     async def withdraw(self, request: web.Request) -> web.Response:
-        job_id, body = request.match_info["id"], await bodies.read(request, bodies.Withdraw)
+        job_id = request.match_info["id"]
+        body = await bodies.read(request, bodies.Withdraw)
         job = self._broker.arbiter.job(job_id)
         refusal = fx.Refuse(job_id, "own_lease", body.reason)
         if not (job and job.state == "queued" and self._broker.callers.cut(refusal)):

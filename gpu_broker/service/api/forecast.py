@@ -53,9 +53,11 @@ def prospects(snapshot: Snapshot, limit: int | None = None) -> list[Prospect]:
 
     result = []
     for place, (waiting, wait) in enumerate(snapshot.waiting[:limit], 1):
-        job, lanes = waiting.job, _lanes(snapshot, waiting.job)
+        job = waiting.job
+        lanes = _lanes(snapshot, waiting.job)
         start = None if wait.reason in OPEN_ENDED else _latest([free_in.get(lane, 0.0) for lane in lanes])
-        if (holder := leases.get(wait.lease_id or "")) and holder.note:
+        holder = leases.get(wait.lease_id or "")
+        if holder and holder.note:
             wait = wait._replace(text=f"{wait.text}, as {holder.note}")
         result.append(Prospect(job=job, wait=wait, place=place, eta_s=start))
         side_by_side = job.kind == "request" and snapshot.servers[job.party].state.rules.max_concurrent

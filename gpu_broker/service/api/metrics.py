@@ -26,11 +26,13 @@ def _family(name: str, text: str, labels: list[str], samples: Samples) -> Metric
 
 class _Collector(Collector):
     def __init__(self, broker: Broker, times: HandoverTimes) -> None:
-        self.broker, self.times = broker, times
+        self.broker = broker
+        self.times = times
 
     def collect(self) -> Iterator[Metric]:
         state = self.broker.overview()
-        devices, servers = state.devices.items(), state.servers.items()
+        devices = state.devices.items()
+        servers = state.servers.items()
         readings = [device.reading for device in state.devices.values()]
         sizes: Samples = {(it.id,): it.total_mib * MIB for it in readings if it.total_mib is not None}
         free: Samples = {(it.id,): it.free_mib * MIB for it in readings if it.free_mib is not None}

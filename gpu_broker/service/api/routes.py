@@ -31,8 +31,10 @@ PUSHED_QUEUE = 20
 
 class Api:
     def __init__(self, broker: Broker, ports: ServerPorts, times: HandoverTimes) -> None:
-        self.broker, self.arbiter = broker, broker.arbiter
-        self._ports, self._times = ports, times
+        self.broker = broker
+        self.arbiter = broker.arbiter
+        self._ports = ports
+        self._times = times
         self._renewals = Renewals(broker)
 
     def routes(self) -> list[web.RouteDef]:
@@ -129,7 +131,8 @@ class Api:
         return web.Response(status=204)
 
     async def prefer(self, request: web.Request) -> web.Response:
-        name, preferred = self.broker.config.party(request.match_info["name"]), request.method == "PUT"
+        name = self.broker.config.party(request.match_info["name"])
+        preferred = request.method == "PUT"
         if not re.fullmatch(NAME_PATTERN, name):
             raise Refusal(400, "bad_input", "name: give a server's name, or a lease client's, such as comfyui.")
         preferences = self.broker.overview().preferences
@@ -189,9 +192,11 @@ class Api:
 
     async def _catalog(self, adapter: Adapter) -> dict[str, Any]:
         try:
-            offers, problem = await adapter.catalog(), None
+            offers = await adapter.catalog()
+            problem = None
         except ServerError as error:
-            offers, problem = [], str(error)
+            offers = []
+            problem = str(error)
         state = self.broker.overview().servers[adapter.name].state
         models = [views.offer(self.arbiter, state, offer, adapter.canonical(offer.name)) for offer in offers]
         shares_a_device = state.rules.devices != frozenset()

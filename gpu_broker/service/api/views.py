@@ -166,7 +166,8 @@ def status(broker: Broker, ports: ServerPorts, times: HandoverTimes, *, queue_li
 
 
 def offer(arbiter: Arbiter, server: Server, model: Offer, listed_as: str) -> Json:
-    resident, owed = server.residents.get(listed_as), arbiter.owed_recipe(ModelKey(server.rules.name, listed_as))
+    resident = server.residents.get(listed_as)
+    owed = arbiter.owed_recipe(ModelKey(server.rules.name, listed_as))
     recipe = resident.recipe if resident else owed or {}
     return asdict(model) | {
         "cloud": model.remote,

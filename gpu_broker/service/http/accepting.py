@@ -27,7 +27,8 @@ def _without_lost_connections(loop: asyncio.AbstractEventLoop, context: dict[str
 
 class Acceptor:
     def __init__(self, listening: socket.socket, make_protocol: Callable[[], asyncio.Protocol]) -> None:
-        self._listening, self._make_protocol = listening, make_protocol
+        self._listening = listening
+        self._make_protocol = make_protocol
         self._loop = asyncio.get_running_loop()
         self._connecting: set[asyncio.Task[None]] = set()
         self._pending: asyncio.Task[None] | asyncio.TimerHandle | None = None
@@ -59,7 +60,8 @@ class Acceptor:
                 await asyncio.sleep(RETRY_S)
 
     def _serve(self, connection: socket.socket) -> None:
-        self._connecting.add(task := asyncio.create_task(self._connect(connection, self._make_protocol())))
+        task = asyncio.create_task(self._connect(connection, self._make_protocol()))
+        self._connecting.add(task)
         task.add_done_callback(self._connecting.discard)
 
     async def _connect(self, connection: socket.socket, protocol: asyncio.Protocol) -> None:

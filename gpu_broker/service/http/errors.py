@@ -14,7 +14,9 @@ STATUS_BY_CODE = {"no_lease": 404, "stopping": 503, "held_too_long": 503, "cut":
 class Refusal(Exception):
     def __init__(self, status: int, code: str, message: str) -> None:
         super().__init__(message)
-        self.status, self.code, self.message = status, code, message
+        self.status = status
+        self.code = code
+        self.message = message
 
     @classmethod
     def of(cls, effect: Refuse) -> Refusal:

@@ -39,7 +39,8 @@ class Guard:
         self.configure(config, token)
 
     def configure(self, config: Config, token: str | None) -> None:
-        self.token, self._config = token, config
+        self.token = token
+        self._config = config
         own_name = socket.gethostname().lower()
         self._hosts = {*config.allowed_hosts, *(host for host, _ in config.addresses()), *THIS_MACHINE}
         self._hosts |= {own_name, f"{own_name}.local"} if config.is_exposed else set()
@@ -91,7 +92,8 @@ class Guard:
             raise Refusal(403, "foreign_network", f"trusted_networks opens only the addresses for chats. {cure}")
 
     def check_source(self, request: web.BaseRequest, *, proxied: bool) -> None:
-        host, origin = request.headers.get("Host", "localhost"), request.headers.get("Origin")
+        host = request.headers.get("Host", "localhost")
+        origin = request.headers.get("Origin")
         if not self._is_ours(host):
             self._refused.note("host", re.sub(r":\d+$|[\[\]]", "", host), "allowed_hosts", self._config.allowed_hosts)
             raise Refusal(403, "foreign_host", f"The host {host!a} is not allowed. Add it to allowed_hosts.")

@@ -48,7 +48,11 @@ class HttpServer:
 
     def __init__(self, broker: Broker, guard: Guard, proxy: Proxy, api: web.Server, ports: ServerPorts) -> None:
         self.own_server: str | None = None
-        self._broker, self._guard, self._proxy, self._api, self._ports = broker, guard, proxy, api, ports
+        self._broker = broker
+        self._guard = guard
+        self._proxy = proxy
+        self._api = api
+        self._ports = ports
         self._unheard: dict[web.RequestHandler, float] = {}  # connections with no request yet, oldest first
         self._server = web.Server(
             self.handle,
@@ -68,7 +72,8 @@ class HttpServer:
 
     def new_connection(self) -> web.RequestHandler:
         self._forget_silent_connections()
-        self._unheard[connection := self._server()] = time.monotonic()
+        connection = self._server()
+        self._unheard[connection] = time.monotonic()
         return connection
 
     def _forget_silent_connections(self) -> None:
@@ -115,7 +120,8 @@ class HttpServer:
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         self._unheard.pop(request.protocol, None)
-        route, guard = self._route(request), self._guard
+        route = self._route(request)
+        guard = self._guard
         is_proxied = route is not None
         headers = _own_headers(self._broker, guard, request, proxied=is_proxied)
         try:

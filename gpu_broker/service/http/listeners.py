@@ -40,7 +40,9 @@ class _Listener:
 
 class Listeners:
     def __init__(self, broker: Broker, make_http: Callable[[], HttpServer], ports: ServerPorts) -> None:
-        self._broker, self._make_http, self._ports = broker, make_http, ports
+        self._broker = broker
+        self._make_http = make_http
+        self._ports = ports
         self._config_path = broker.config_path
         self._open: dict[Address, _Listener] = {}
         self._servers: list[HttpServer] = []  # of closed ports too, whose connections may live on
@@ -93,8 +95,10 @@ class Listeners:
 
     def _follow_servers(self) -> None:
         """Give each server that has no `listen` its ports, on the broker's own host."""
-        config, ports = self._broker.config, self._ports
-        host, names = config.listen[0], ports.servers()
+        config = self._broker.config
+        ports = self._ports
+        host = config.listen[0]
+        names = ports.servers()
         wanted = {*config.addresses(), *((host, port) for name in names for port in ports.had_by(name))}
         for address, listener in list(self._open.items()):
             if listener.http.own_server and address not in wanted:
@@ -115,7 +119,8 @@ class Listeners:
             self._add(address, one)
         for address, listener in self._open.items():
             if address in config.addresses():
-                listener.http.own_server, listener.kept_for = owners.get(address), None
+                listener.http.own_server = owners.get(address)
+                listener.kept_for = None
             elif listener.kept_for is None and not listener.http.own_server:
                 listener.kept_for = self._leases()
         self._follow_servers()

@@ -35,7 +35,8 @@ class ServerPorts:
         return adapter.config.listen[1] if adapter and adapter.config.listen else self.open.get(name)
 
     def url_of(self, name: str) -> str:
-        own, chosen = self._broker.config.listen, self._broker.adapters[name].config.listen
+        own = self._broker.config.listen
+        chosen = self._broker.adapters[name].config.listen
         if chosen or name in self.open:
             return listen_url(chosen or (own[0], self.open[name]))
         return f"{listen_url(own)}/proxy/{quote(name)}"
@@ -56,7 +57,8 @@ class ServerPorts:
         return [port for port, owner in self._owners.items() if owner == name and port not in reserved]
 
     def unused(self) -> Iterator[int]:
-        first, in_use = self._broker.config.listen[1] + FIRST_ABOVE, self._reserved() | self._owners.keys()
+        first = self._broker.config.listen[1] + FIRST_ABOVE
+        in_use = self._reserved() | self._owners.keys()
         return (port for port in range(first, min(first + TRIED, 1 << 16)) if port not in in_use)
 
     def assign(self, name: str, port: int | None) -> None:
@@ -73,7 +75,8 @@ class ServerPorts:
             self._broker.feed.tell("port", f"{text} Put that into your chat programs.", warning=True)
 
     def save(self) -> None:
-        path, data = self._broker.config.state_dir / FILE, msgspec.json.encode(self._owners)
+        path = self._broker.config.state_dir / FILE
+        data = msgspec.json.encode(self._owners)
         if self._owners and (path, data) != self._saved:
             with contextlib.suppress(OSError):  # the journal reports a folder that cannot be written
                 write_whole(path, data)

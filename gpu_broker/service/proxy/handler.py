@@ -66,7 +66,8 @@ def _call(request: web.BaseRequest, target: str, body: Body) -> Call:
 
 async def _came_up(adapter: Adapter) -> bool:
     """Give a server that is not running a moment, and return whether that changed anything."""
-    deadline, was_stopped = time.monotonic() + STARTING_S, False
+    deadline = time.monotonic() + STARTING_S
+    was_stopped = False
     while time.monotonic() < deadline:
         try:
             await adapter.look()
@@ -97,13 +98,16 @@ async def _redirected(relay: Relay, call: Call, body: bytearray, admitted: fx.Ad
 
 class Proxy:
     def __init__(self, broker: Broker, held: limits.HeldBytes, warm: WarmReturn) -> None:
-        self.broker, self.posts = broker, PostsUnderWay()
-        self._held, self._warm = held, warm
+        self.broker = broker
+        self.posts = PostsUnderWay()
+        self._held = held
+        self._warm = warm
 
     async def handle(
         self, request: web.BaseRequest, route: Route, reply_headers: dict[str, str], token_headers: Sequence[str]
     ) -> web.StreamResponse:
-        broker, is_post = self.broker, request.method != "GET"
+        broker = self.broker
+        is_post = request.method != "GET"
         is_chat_client = "X-Restore" not in request.headers and not broker.callers.is_announced(request)
         adapter = broker.adapters.get(route.server) or await self.find(route.server, waits=is_post and is_chat_client)
         if _climbs(route.target):
@@ -189,7 +193,8 @@ class Proxy:
         return [other for other in loads if other and not (other.inert or other.as_is)]
 
     async def _arrival(self, relay: Relay, call: Call, load: Load) -> ev.RequestArrived:
-        adapter, headers = relay.adapter, relay.request.headers
+        adapter = relay.adapter
+        headers = relay.request.headers
         priority = _priority(relay.request, call.path)
         fallbacks = await self._fallbacks(adapter, call, load) if adapter.config.fallbacks else []
         is_announced = self.broker.callers.take_announcement(relay.request)
@@ -212,11 +217,11 @@ class Proxy:
     async def _answer(
         self, relay: Relay, call: Call, body: bytearray | None, arrival: ev.RequestArrived, admitted: fx.Admit
     ) -> web.StreamResponse:
-        broker, adapter = self.broker, relay.adapter
+        adapter = relay.adapter
         load = next((other for other in arrival.fallbacks if other.model == admitted.fallback), arrival.load)
-        relay.adapter = broker.servers.get(adapter.name) or adapter  # the config may have changed meanwhile
+        relay.adapter = self.broker.servers.get(adapter.name) or adapter  # the config may have changed meanwhile
         relay.on_accepted = lambda: adapter.answered(call, load)
-        relay.on_progress = lambda: broker.dispatch(ev.Progressed(arrival.id))
+        relay.on_progress = lambda: self.broker.dispatch(ev.Progressed(arrival.id))
         if body and (admitted.fallback or admitted.on_cpu):
             return await relay.run(await _redirected(relay, call, body, admitted, arrival.load))
         try:
@@ -240,7 +245,8 @@ class Proxy:
             if broker.config.heartbeat_after_s and (beat := beat_for(relay.request, call)):
                 relay.keep_alive(beat, broker.config.heartbeat_after_s)
 
-        task, cuts = asyncio.current_task(), []
+        task = asyncio.current_task()
+        cuts = []
 
         def cut(effect: fx.Refuse) -> None:
             cuts.append(effect)

@@ -20,7 +20,9 @@ from aiohttp import web
 from ...servers.base import Call
 from .fields import is_streamed
 
-JSON, NDJSON, EVENTS = "application/json", "application/x-ndjson", "text/event-stream"
+JSON = "application/json"
+NDJSON = "application/x-ndjson"
+EVENTS = "text/event-stream"
 BEAT_S = 5.0
 OWN_HEADERS = ("X-Priority", "X-Lease-Id", "X-Restore", "X-Job-Id")
 JSON_ROUTE = re.compile(r"/(chat|generate|completions?|responses|messages|infill|embed|embeddings?|rerank|reranking)$")
@@ -43,7 +45,8 @@ def _empty_event(headers: Mapping[str, str], call: Call) -> str:
         kind = "" if is_python_sdk else "chat.completion.chunk"  # its helper passes over a chunk of no kind
         piece: dict[str, object] = {"delta": {"role": "assistant", "content": ""}}
     elif call.path.endswith("/v1/completions"):
-        kind, piece = "text_completion", {"text": ""}
+        kind = "text_completion"
+        piece = {"text": ""}
     else:
         return ": waiting for the GPU\n"
     choices = [{"index": 0, **piece, "finish_reason": None}]
@@ -66,7 +69,10 @@ class Heartbeat:
 
     def __init__(self, request: web.BaseRequest, beat: Beat, headers: Mapping[str, str], after_s: float) -> None:
         self.stream: web.StreamResponse | None = None
-        self._request, self._beat, self._headers, self._after_s = request, beat, headers, after_s
+        self._request = request
+        self._beat = beat
+        self._headers = headers
+        self._after_s = after_s
         self._timer = asyncio.get_running_loop().call_later(after_s, self._begin)
         self._beating: asyncio.Task[None] | None = None
 

@@ -27,11 +27,13 @@ ASK_S = 1
 async def _ask(adapter: Adapter, route: str) -> dict[str, Any] | None:
     with contextlib.suppress(ServerError, ValueError, RecursionError):
         try:
-            data, needs_key = await adapter.fetch_without_key(route), False
+            data = await adapter.fetch_without_key(route)
+            needs_key = False
         except ServerError as error:
             if error.status not in (401, 403):
                 raise
-            data, needs_key = await adapter.fetch("GET", route), True
+            data = await adapter.fetch("GET", route)
+            needs_key = True
         return {"answer": json.loads(data), "needs_key": needs_key} if len(data) <= LONGEST_BYTES else None
     return None
 

@@ -36,7 +36,9 @@ SLICE_BYTES = 256 << 10
 WHOLE_CHUNK_BYTES = 4 << 20  # a larger one is passed on in parts
 PAGE = re.compile(r"html|xml", re.IGNORECASE)
 PROGRESS_S = 0.2
-STARTING_S, LOADING_S, RETRY_S = 10, 40, 0.1
+STARTING_S = 10
+LOADING_S = 40
+RETRY_S = 0.1
 ERROR_BYTES = 4096
 RESET = struct.pack("hh" if sys.platform == "win32" else "ii", 1, 0)  # as SO_LINGER
 
@@ -111,8 +113,12 @@ class Relay:
         reply_headers: dict[str, str],
         token_headers: Sequence[str],
     ) -> None:
-        self.request, self.adapter, self.prefix, self.target = request, adapter, route.prefix, route.target
-        self.reply_headers, self._token_headers = reply_headers, token_headers
+        self.request = request
+        self.adapter = adapter
+        self.prefix = route.prefix
+        self.target = route.target
+        self.reply_headers = reply_headers
+        self._token_headers = token_headers
         self.accepted_headers: CIMultiDict[str] | None = None  # those of the request, once the server has taken it
         self.began = time.monotonic()
         self.waits_for_start = False
@@ -131,7 +137,8 @@ class Relay:
 
     def stop_heartbeat(self) -> None:
         if self._heartbeat:
-            self._stream, self._heartbeat = self._heartbeat.stop(), None
+            self._stream = self._heartbeat.stop()
+            self._heartbeat = None
 
     def _upstream_headers(self, body: Body | None) -> CIMultiDict[str]:
         headers = _without(self.request.headers, NOT_SENT_ON)
@@ -161,7 +168,8 @@ class Relay:
     def _location(self, given: str) -> str:
         """Return the proxy's address for one of the server's, and any other as it is."""
         url = urljoin(self.adapter.url + self.target, given)
-        base, parts = urlsplit(self.adapter.url), urlsplit(url)
+        base = urlsplit(self.adapter.url)
+        parts = urlsplit(url)
         if not (self.prefix or base.path or urlsplit(given).netloc):
             return given
         if endpoint(url) != endpoint(self.adapter.url) or not f"{parts.path}/".startswith(f"{base.path}/"):
@@ -194,7 +202,9 @@ class Relay:
 
     async def _send(self, body: Body | None) -> aiohttp.ClientResponse:
         """Send the request, and again while the server is starting: its port is closed, and then it answers 503."""
-        request, began, was_loading = self.request, time.monotonic(), True
+        request = self.request
+        began = time.monotonic()
+        was_loading = True
         may_repeat = self.waits_for_start and (body is not None or not request.body_exists)
         while True:
             if body is None:
@@ -239,7 +249,8 @@ class Relay:
             upstream.close()  # hangs up on an unfinished answer; a finished one has given its connection back
 
     async def _pass_back(self, upstream: aiohttp.ClientResponse) -> web.StreamResponse:
-        content, is_chunked = upstream.content, "Transfer-Encoding" in upstream.headers
+        content = upstream.content
+        is_chunked = "Transfer-Encoding" in upstream.headers
         first = b""
         if self._heartbeat:  # a prompt can take minutes to be read
             first = await _next_chunk(content, is_chunked=is_chunked)
@@ -252,7 +263,9 @@ class Relay:
             self.error = f"{self.adapter.name} answered {upstream.status}"
         stream = self._stream
         if stream is None:
-            status, reason, headers = upstream.status, upstream.reason, self._downstream_headers(upstream)
+            status = upstream.status
+            reason = upstream.reason
+            headers = self._downstream_headers(upstream)
             if self.censor:
                 return _Whole(status=status, reason=reason, headers=headers, body=self.censor(await upstream.read()))
             if content.is_eof() and upstream.content_length and self.request.method != "HEAD":
@@ -262,9 +275,11 @@ class Relay:
         reported = 0.0
         while chunk := first or await _next_chunk(content, is_chunked=is_chunked):
             await stream.write(chunk)
-            first, self._has_answer = b"", True
+            first = b""
+            self._has_answer = True
             self._at_line_end = chunk.endswith(b"\n")
-            if (now := time.monotonic()) - reported >= PROGRESS_S:
+            now = time.monotonic()
+            if now - reported >= PROGRESS_S:
                 reported = now
                 self.on_progress()
         return stream

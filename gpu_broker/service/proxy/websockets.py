@@ -51,11 +51,15 @@ async def _close_like(to: Socket, last: WSMessage) -> None:
 
 class WebSocketRelay:
     def __init__(self, broker: Broker, relay: Relay, call: Call, priority: int, held: limits.HeldBytes) -> None:
-        self._broker, self._relay, self._call, self._priority = broker, relay, call, priority
+        self._broker = broker
+        self._relay = relay
+        self._call = call
+        self._priority = priority
         self._jobs: dict[Load, str] = {}
         self._busy_until = self._reported = 0.0
         self._is_held = False
-        self._held, self._unsent_bytes = held, 0
+        self._held = held
+        self._unsent_bytes = 0
         self._one_was_sent = asyncio.Event()
         self._cut: asyncio.Future[fx.Refuse] = asyncio.get_running_loop().create_future()
 
@@ -64,20 +68,19 @@ class WebSocketRelay:
             self._cut.set_result(refusal)
 
     async def _admit(self, load: Load | None) -> None:
-        broker, request = self._broker, self._relay.request
         if load and load not in self._jobs:
-            job_id = self._jobs[load] = limits.new_job(broker.arbiter, None, "id")
-            broker.callers.add(job_id, request, self._end_early)
+            job_id = self._jobs[load] = limits.new_job(self._broker.arbiter, None, "id")
+            self._broker.callers.add(job_id, self._relay.request, self._end_early)
             self._is_held = True
             arrival = ev.RequestArrived(
                 job_id,
                 self._relay.adapter.name,
                 load,
                 priority=self._priority,
-                declared_priority="X-Priority" in request.headers,
-                lease_id=request.headers.get("X-Lease-Id"),
+                declared_priority="X-Priority" in self._relay.request.headers,
+                lease_id=self._relay.request.headers.get("X-Lease-Id"),
             )
-            verdict = await broker.decide(arrival, job_id)
+            verdict = await self._broker.decide(arrival, job_id)
             self._is_held = False
             if isinstance(verdict, fx.Refuse):
                 raise Refusal.of(verdict)
@@ -103,9 +106,6 @@ class WebSocketRelay:
             if not self._is_held and time.monotonic() >= self._busy_until:
                 self._end_jobs()
         raise Refusal.of(self._cut.result())
-
-    async def _load_by_address(self) -> Load | None:
-        return await self._relay.adapter.load_of(replace(self._call, method="POST"))
 
     def _count(self, cost: int) -> None:
         self._unsent_bytes += cost
@@ -165,16 +165,17 @@ class WebSocketRelay:
             await asyncio.gather(*tasks, return_exceptions=True)
 
     async def run(self) -> web.StreamResponse:
-        relay, client = self._relay, web.WebSocketResponse(max_msg_size=limits.PROXY_BODY_BYTES)
-        if not client.can_prepare(relay.request).ok:
+        client = web.WebSocketResponse(max_msg_size=limits.PROXY_BODY_BYTES)
+        if not client.can_prepare(self._relay.request).ok:
             raise Refusal(400, "bad_input", "This is not a whole WebSocket handshake.")
         try:
-            await self._admit(load := await self._load_by_address())
-            async with await relay.open_websocket() as server:
+            load = await self._relay.adapter.load_of(replace(self._call, method="POST"))  # by its address alone
+            await self._admit(load)
+            async with await self._relay.open_websocket() as server:
                 self._answered()
                 chosen = [server.protocol] if server.protocol else []
                 client = web.WebSocketResponse(protocols=chosen, max_msg_size=limits.PROXY_BODY_BYTES, compress=False)
-                await client.prepare(relay.request)
+                await client.prepare(self._relay.request)
                 await self._pump(client, server, load)
             return client
         finally:

@@ -30,7 +30,9 @@ SOMEONE_WANTS_THE_GPU = (ev.LeaseAsked, ev.GrowthAsked, ev.EvictionAsked, ev.Sto
 
 class WarmReturn:
     def __init__(self, broker: Broker, held: HeldBytes, on_read: Callable[[ModelKey, float], None]) -> None:
-        self._broker, self._held, self._on_read = broker, held, on_read
+        self._broker = broker
+        self._held = held
+        self._on_read = on_read
         self._kept: dict[ModelKey, Conversation] = {}  # oldest first
         self._looked_at: dict[str, float] = {}
         self._slots_were_saved: dict[ModelKey, bool] = {}
@@ -114,7 +116,8 @@ class WarmReturn:
         fields = for_one_token(conversation)
         if fields is None:
             return
-        steps, began = Steps(fields, len(conversation.body)), time.monotonic()
+        steps = Steps(fields, len(conversation.body))
+        began = time.monotonic()
         with contextlib.suppress(ServerError, aiohttp.ClientError, asyncio.TimeoutError):
             while not steps.are_over and await _is_loaded_for(adapter, conversation):
                 sent = time.monotonic()

@@ -91,7 +91,8 @@ class Unit(Entry):
         return bool(self._text())
 
     def install(self, command: Sequence[str], environment: Mapping[str, str]) -> list[str]:
-        before, notes = self._text(), []
+        before = self._text()
+        notes = []
         unit_text(command, environment, lingers=False)  # fail before anything is changed
         lingered = _loginctl("show-user", "--property=Linger") == "Linger=yes"
         turned_on = not lingered and _loginctl("enable-linger") is not None

@@ -12,7 +12,8 @@ from ...errors import UserError
 from ..processes import start_detached
 from .entry import Entry
 
-KEY, NAME = r"Software\Microsoft\Windows\CurrentVersion\Run", "VRAM Broker"
+KEY = r"Software\Microsoft\Windows\CurrentVersion\Run"
+NAME = "VRAM Broker"
 LONGEST_COMMAND = 260
 
 
