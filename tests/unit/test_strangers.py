@@ -120,3 +120,12 @@ def test_stranger_that_could_never_be_whole_gets_its_share_back_after_the_lease(
     scene.release()
     scene.wait(60, step=1)
     assert scene.restores == ["giant"] and scene.resident["giant"].where == {BIG: 23976} and not scene.owed
+
+
+def test_stranger_that_spilled_is_still_one_after_a_restart():
+    scene = rendering()
+    scene.load("chat")
+    scene.wait(1)
+    scene.restart()
+    scene.send(ev.GrowthAsked("G", "L", 1))
+    assert scene.verdicts["G"].evicted == [key("chat")]
