@@ -31,7 +31,8 @@ _bypassed_broker: float | None = None  # the start of the broker that a chat was
 def on_wait(job: Json | None) -> None:
     host.check_cancel()
     if job and "waiting_for" in job:
-        host.show(waiting_text(job))
+        with host.logging_errors("show what a node waits for"):  # or the wait would end, and the LLM stay
+            host.show(waiting_text(job))
 
 
 def obtain(

@@ -1,11 +1,12 @@
 """The pack breaks nothing: not by its own faults, not by its threads, and not for a server's or the broker's sake."""
 
 import signal
+import time
 
 import pytest
 
 from rig.running import failure, server_table, until
-from support.calls import acquire, call, said, settled
+from support.calls import acquire, call, release, said, settled
 from support.crowd import Gate, other, shown, slow_render
 from support.graphs import changed, marked, outputs, screen, stock
 from support.ollama import CHAT
@@ -77,13 +78,30 @@ def test_each_function_that_a_hook_calls_may_raise(victim, world, which):
     unnamed = []
     for name in names:
         sabotage(victim, **{"break": name, "forget": True})
+        began = time.time()
         assert picture(victim, world) == expected, name
         settled(broker)
         assert CHAT in world.ollama.resident, name
+        if any(job["error"] and job["queued_at"] > began for job in broker.get("/v1/jobs")["jobs"]):
+            world.came_back_on_top.clear()  # the wait for room itself was broken, so it ran as without the pack
+        assert not world.came_back_on_top, name
         sabotage(victim)
         if "broken on purpose" not in named_faults(victim):
             unnamed.append(name)
     assert unnamed == []
+
+
+def test_fault_in_showing_a_wait_does_not_cost_the_render_its_room(victim, world):
+    broker = world.serve(comfyui="linger_s = 0")
+    other_program = acquire(broker, client="trainer")
+    sabotage(victim, **{"break": "host.show", "forget": True})
+    prompt_id = victim.queue(stock())
+    until(lambda: "broken on purpose" in named_faults(victim), "the wait has been shown, in vain")
+    sabotage(victim)
+    release(broker, other_program)
+    outputs(victim.result(prompt_id))
+    settled(broker)
+    assert [job["state"] for job in broker.get("/v1/jobs")["jobs"]] == ["completed"] * 2
 
 
 def test_each_patchs_target_may_be_missing(victim, world):
