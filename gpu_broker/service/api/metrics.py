@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from prometheus_client import CollectorRegistry, Metric, generate_latest
+from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, SummaryMetricFamily
 from prometheus_client.registry import Collector
 
@@ -60,6 +60,4 @@ class _Collector(Collector):
 
 
 def render(broker: Broker, times: HandoverTimes) -> bytes:
-    registry = CollectorRegistry()
-    registry.register(_Collector(broker, times))
-    return generate_latest(registry)
+    return generate_latest(_Collector(broker, times))

@@ -79,20 +79,7 @@ class Api:
     async def acquire(self, request: web.Request) -> web.Response:
         body = await bodies.read(request, bodies.Acquire)
         await self.broker.servers.discover()
-        asked = ev.LeaseAsked(
-            limits.new_job(self.arbiter, body.id, "id"),
-            body.client,
-            body.device,
-            need_mib=body.need_mib,
-            priority=body.priority,
-            ttl_s=body.ttl_s,
-            wait_s=body.wait_s,
-            estimate_s=body.estimate_s,
-            beside=body.beside,
-            resumes=body.resumes,
-            process=body.process,
-            best_effort=body.best_effort,
-        )
+        asked = ev.LeaseAsked(limits.new_job(self.arbiter, body.id, "id"), **body.model_dump(exclude={"id"}))
         granted = await self._ask_for_room(asked)
         lease = {"id": asked.id, "device": granted.device, "ttl_s": body.ttl_s}
         return web.json_response(lease | self._outcome(granted), status=201)
