@@ -11,7 +11,7 @@ test test-slow test-marked-slow test-clients test-windows: export OMP_WAIT_POLIC
 # Without its bytecode, ComfyUI takes a third longer at each of its many starts.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo rig test test-slow test-marked-slow test-clients test-windows unit soak bench workflows
+.PHONY: demo rig test test-first-tier test-slow test-marked-slow test-clients test-windows unit soak bench workflows
 .PHONY: lint ruff $(TYPE_CHECKS)
 
 demo: $(READY)
@@ -20,8 +20,11 @@ demo: $(READY)
 rig: $(READY)
 	$(BIN)/python -m rig.setup
 
+# The checks of the source take the processor time that the rig's downloads and the tests' waits leave.
 test: $(READY)
-	@$(MAKE) --no-print-directory --jobs 2 rig lint
+	@$(MAKE) --no-print-directory --jobs 2 test-first-tier lint
+
+test-first-tier: rig
 	$(PYTEST) -m "not slow" $(SUITES)
 
 test-slow: test-marked-slow test-clients test-windows soak

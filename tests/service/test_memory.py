@@ -23,7 +23,7 @@ from support.programs import FAILS, SUCCEEDS, file_server, in_toml, python
 HOLDER = """
 import sys
 from gpu_broker.client import Client
-Client(sys.argv[1]).acquire("trainer", ttl_s=2)
+Client(sys.argv[1]).acquire("trainer")
 print(flush=True)
 input()
 """
