@@ -334,6 +334,7 @@ class Oracle:
                 "restored onto other models",
                 not_yet_listed=not all(map(evidence.is_listed, models)),
                 unplaced=not evidence.is_placed(key),
+                its_file_has_room=not evidence.is_sized(key) and room >= 0.9 * evidence.size(key),
                 missized=evidence.too_small_mib(key) or evidence.has_just_gone(key),
                 hidden=self.world.hides_models,
                 blind=evidence.is_blind(),

@@ -493,3 +493,18 @@ def test_owed_model_that_a_direct_chat_has_put_on_the_cpu_is_not_restored_under_
     scene.release("next")
     scene.wait(5)
     assert scene.resident["chat"].where == {BIG: 14000}
+
+
+def test_owed_model_that_is_loaded_for_good_and_spills_is_reloaded_as_it_is_now():
+    scene = Scene()
+    scene.by_request = scene.spills = True
+    scene.load("chat")
+    scene.acquire()
+    scene.take(16000)
+    scene.by_request = False
+    scene.load("chat", "pinned")
+    scene.wait(1)
+    scene.take(-16000)
+    scene.release()
+    scene.wait(5)
+    assert (scene.resident["chat"].shape, scene.resident["chat"].where) == ("pinned", {BIG: 14000})

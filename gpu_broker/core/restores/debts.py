@@ -169,6 +169,8 @@ class Debts:
             debt.phase = Phase.WAITING if debt.phase is Phase.OWED else debt.phase
 
     def begin_paying(self, key: ModelKey) -> None:
+        if self._inventory.resident(key):
+            self.owe(key, Phase.LOADING)
         self._debts[key].phase = Phase.LOADING
 
     def cancel(self, key: ModelKey) -> None:
