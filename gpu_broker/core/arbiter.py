@@ -222,8 +222,7 @@ class Arbiter:
         self._ledger.listed(event.server, change)
         for key in change.came:
             if key not in moves.arrivals:
-                is_owed = key in self._restores.debts.all() or key in self._restores.spills.owed()
-                self._leases.bypassed(key, is_news=is_owed or not change.is_first)
+                self._leases.bypassed(key, is_news=not change.is_first or self.owed_recipe(key) is not None)
         landed = moves.close_arrivals(event.server, self._queue.in_use, self._restores.loading)
         self._restores.listed(event.server, landed)
         return not change.is_news

@@ -209,13 +209,13 @@ class Leases:
         resident = inventory.residents()[key]
         for lease in self.all():
             is_its_card = inventory.serves_on(key.server, lease.device) and not inventory.is_plain_host(lease.device)
-            pushed_off = resident.off_gpu and is_its_card
-            if is_news and (pushed_off or inventory.is_on(key, lease.device)):
-                text = f"{key} was loaded past the proxy while {lease.client} holds the device."
-                self._moment.notice("stranger", f"{text} Point its client at the proxy.", warning=True)
-            elif pushed_off or not inventory.is_on(key, lease.device):
+            pushed_off = is_news and resident.off_gpu and is_its_card
+            if not (pushed_off or inventory.is_on(key, lease.device)):
                 continue
             self._change(lease, bypassed_by=lease.bypassed_by | {key})
+            if is_news:
+                text = f"{key} was loaded past the proxy while {lease.client} holds the device."
+                self._moment.notice("stranger", f"{text} Point its client at the proxy.", warning=True)
             if pushed_off:
                 self._restores.spills.watch(key, Spill())
 
@@ -236,7 +236,8 @@ class Leases:
         """A stranger that has been evicted counts until its memory is back."""
         residents = self._inventory.residents()
         there = lease.bypassed_by.intersection(residents)
-        strangers = {key for key in there if key in lease.strangers or residents[key].off_gpu}
+        spilled = {key for key in there if residents[key].off_gpu and self._restores.spills.get(key)}
+        strangers = spilled | (there & lease.strangers)
         if there and self._ledger.crowds_holder(lease.device):
             strangers |= {key for key in there if self._is_movable(key, lease)}
         if self._ledger.returning(lease.device):

@@ -224,6 +224,8 @@ class Queue:
     def ask_for_room(self, asked: RoomRequest) -> None:
         self._enter(asked, asked.purpose.value, asked.device)
         self._room_requests[asked.id] = asked
+        if not asked.device:
+            self._inventory.doubt()  # a card may have come since the last reading
 
     def set_default_device(self, device: str) -> None:
         for asked in self._room_requests.values():

@@ -43,6 +43,7 @@ class Oracle:
         self.world, self.wishes = world, {}
         self.evidence = Evidence(world)
         self._waiting, self._running = [], []
+        self._evict_asked = {}  # a model's memory may go at any time from then on
         self._users = set()  # the models that are the user's, as far as the broker could know
         self._due = {}  # those that the broker took away, or caused to be
         self._ever_wanted, self._ever_captioned, self._ever_due = set(), set(), set()
@@ -113,8 +114,9 @@ class Oracle:
     def dropped(self, model, cause, lag_s):
         key, now = model.key, self.world.now
         self._together |= {(key, other) for other in self._models()} | {(other, key) for other in self._models()}
+        began = self._evict_asked.pop(key, now) if cause == "evict" else now
         self.evidence.changes.append(
-            Change(now, now + lag_s, model.memory, -model.memory.mib, cause in ("evict", "reload"))
+            Change(began, now + lag_s, model.memory, -model.memory.mib, cause in ("evict", "reload"))
         )
         is_unheard_of = model.cause == "direct" or (
             model.cause == "chat" and self._server(key).errs_until > model.ready_at
@@ -154,6 +156,7 @@ class Oracle:
             case fx.Admit():
                 self._admitted(effect, wish)
             case fx.Evict():
+                self._evict_asked[effect.key] = self.world.now
                 self._evicting(effect.key)
             case fx.Restore():
                 self._restoring(effect)
@@ -187,7 +190,7 @@ class Oracle:
         if need:
             self._broken("granted less than the need, with no warning", blind=effect.free_mib is None, **unsure)
         elif effect.free_mib is not None:
-            self._check_memory_is_back(card)
+            self._check_memory_is_back(holder)
 
     def _unsure_of_room(self, card, need, short, effect):
         evidence, models = self.evidence, self._models(card).values()
@@ -215,8 +218,8 @@ class Oracle:
             **unsure,
         )
 
-    def _check_memory_is_back(self, card):
-        evidence = self.evidence
+    def _check_memory_is_back(self, holder):
+        evidence, card = self.evidence, holder.card
         dropped = [it for it in self._on(card, "dropped") if it.mib > CONTEXT_MIB]
         for key in [it.owner.key for it in dropped]:
             recent = evidence.since(self.world.now - evidence.lag_s - SETTLE_S - IDLE_POLL_S)
@@ -230,6 +233,7 @@ class Oracle:
                 seemed_elsewhere=evidence.may_seem_elsewhere(key),
                 server_errs=self._server(key).errs_until > self.world.now - evidence.lag_s,
             )
+            self._granted_blind.add(holder)  # what it takes cannot be told from what is still to leave
         for memory in self._on(card, "holder"):
             if memory.mib > max(CONTEXT_MIB, memory.owner.peak / 4):
                 self._overlooked(memory.owner, "granted on a holder, unwarned", is_quarter_allowed=True)

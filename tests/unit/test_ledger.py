@@ -615,3 +615,9 @@ def test_model_whose_server_gave_no_list_at_the_grant_is_not_taken_from_the_hold
     scene.wait(6)
     assert scene.leftovers() == [("comfyui", 8000, "staying")]
     assert len(scene.notices("stranger")) == (not restarts)
+
+
+def test_lease_that_names_no_device_gets_a_card_that_has_come_since_the_last_reading():
+    scene = Scene(readable=False)
+    scene.readable = True
+    assert scene.acquire(device=None).device == BIG

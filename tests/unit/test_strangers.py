@@ -129,3 +129,16 @@ def test_stranger_that_spilled_is_still_one_after_a_restart():
     scene.restart()
     scene.send(ev.GrowthAsked("G", "L", 1))
     assert scene.verdicts["G"].evicted == [key("chat")]
+
+
+@pytest.mark.parametrize("keep", [frozenset(), frozenset({"chat"})])
+def test_spilled_model_that_a_new_broker_finds_under_a_lease_goes_unless_it_is_kept(keep):
+    scene = Scene(keep=keep)
+    scene.spills = True
+    scene.acquire()
+    scene.take(16000)
+    scene.load("chat")
+    scene.restart()
+    scene.send(ev.GrowthAsked("G", "L", 1))
+    scene.wait(40, step=1)
+    assert scene.passed("G") and scene.evictions == ([] if keep else ["chat"]) and not scene.recalled()

@@ -341,7 +341,8 @@ class Inventory:
     def default_device(self) -> str | None:
         """Return None while the driver has not answered, or has not yet listed the cards that an earlier broker saw."""
         is_early = self._moment.now - self._began < DRIVER_LOST_S
-        if self.is_unread or (is_early and not self.cards and any(known.shares for known in self._known.values())):
+        had_cards = is_early and any(known.shares for known in self._known.values())
+        if self.is_unread or (not self.cards and (had_cards or self.is_in_doubt)):
             return None
         return max(self.cards, key=lambda card: (self.reading(card).total_mib or 0, card), default=HOST)
 
