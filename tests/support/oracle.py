@@ -227,7 +227,7 @@ class Oracle:
                 "granted before a model's memory was back",
                 hidden=self.world.hides_models,
                 never_listed=any(it.key == key and it.mib > 0 and not it.is_announced for it in recent),
-                no_reading_before=self.world.now - max(evidence.restarted_at, self.world.driver_starts or -2) < 2,
+                no_reading_before=self.world.now - evidence.first_reading_at < 2,
                 others_left=any(it.mib < 0 and it.key != key and not it.is_announced for it in recent),
                 missized=any(it.key and evidence.too_small_mib(it.key) for it in recent),
                 seemed_elsewhere=evidence.may_seem_elsewhere(key),

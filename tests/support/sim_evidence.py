@@ -44,6 +44,13 @@ class Evidence:
         for change in self.changes:
             change.is_announced &= change.ended + self.lag_s < self.world.now
 
+    @property
+    def first_reading_at(self):
+        """When the driver could first answer this broker."""
+        has_failed_since_the_start = self.restarted_at > self.world.driver_fails_until - 4
+        failed_until = self.world.driver_fails_until if has_failed_since_the_start else -100
+        return max(self.restarted_at, self.world.driver_starts or -100, failed_until)
+
     def since(self, moment, card=None):
         return [it for it in self.changes if it.ended > moment and card in (None, it.memory.card)]
 

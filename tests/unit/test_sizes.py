@@ -8,8 +8,8 @@ from gpu_broker.core.facts import HOST
 from support.scene import BIG, TWO, Scene
 
 
-def half_listed(*resident, gives_estimates=False):
-    scene = Scene()
+def half_listed(*resident, gives_estimates=False, **server):
+    scene = Scene(**server)
     scene.listed_share, scene.gives_estimates = 0.5, gives_estimates
     for name in resident:
         scene.load(name)
@@ -107,3 +107,20 @@ def test_model_with_only_an_estimate_is_tried_where_its_file_has_room(restarts, 
         scene.restart()
     scene.wait(30)
     assert scene.evictions[0] == "chat" and ("chat" in scene.resident) == comes_back
+
+
+def test_holder_that_has_gone_is_not_blamed_for_what_a_restored_model_holds_unlisted():
+    scene = half_listed("chat", "embed", keep=frozenset({"embed"}))
+    scene.on_effect = lambda effect: isinstance(effect, fx.Evict) and scene.other.update({BIG: 7000})
+    scene.acquire()  # a game starts as the model leaves, so that only its listed half seems to
+    scene.wait(3)
+    scene.take(-7000)
+    scene.take(16000)
+    scene.other[BIG] = 0
+    scene.late = fx.Measure
+    scene.release()
+    scene.deliver(late=fx.Look)  # the restore starts before a list has confirmed the reading
+    assert scene.restores == ["chat"]
+    scene.deliver()
+    scene.wait(10)
+    assert scene.leftovers() == []

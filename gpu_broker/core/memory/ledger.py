@@ -152,6 +152,12 @@ class Ledger:
         self._count(self._inventory.reading(device), self._processes)
         self._review_ended()
 
+    def count_leftovers(self) -> None:
+        """Do this before a restore, or what is misjudged of that model stays blamed on a holder that has gone."""
+        for account in self._all(*ENDED):
+            if self._inventory.is_measured(account.ended_epoch):
+                self.take_stock(account.device)
+
     def review(self) -> None:
         if confirmed := self._inventory.take_confirmed():
             for reading in confirmed.readings:

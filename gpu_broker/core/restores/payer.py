@@ -183,6 +183,7 @@ class Restores:
         if is_reload:
             self.spills.reloading(key)
         if is_reload or not self._inventory.resident(key):
+            self._ledger.count_leftovers()
             self.debts.protect_from(key)
             load = Load(key.model, RELOAD if is_reload else debt.shape, cpu_only=debt.cpu_only)
             self._moves.expect(key.server, load, self._obstacles.need_mib(key, debt))
