@@ -14,7 +14,7 @@ from gpu_broker import __version__
 from rig import parts
 from rig.card.books import Books
 from rig.card.cards import BIG
-from rig.running import ComfyUI, clean_env, end_tree, failure, server_table, until
+from rig.running import Broker, ComfyUI, clean_env, end_tree, failure, server_table, until
 from rig.standin import StandIn
 from support.calls import background, call, settled
 from support.graphs import SAMPLER, changed, marked, node, outputs, seeds, workflow
@@ -145,6 +145,12 @@ def test_port_taken_by_something_else_is_named(pack, world):
     assert "has that port" in run(sys.executable, "-c", ENSURE, pack, env=world.broker.env, check=False).stderr
 
 
+@pytest.fixture(scope="module")
+def status(tmp_path_factory):
+    with Broker(tmp_path_factory.mktemp("broker"), "[servers]") as broker:
+        return broker.get("/v1/status")
+
+
 @pytest.mark.parametrize(
     ("changes", "code", "replaced"),
     [
@@ -161,12 +167,10 @@ def test_port_taken_by_something_else_is_named(pack, world):
         ({}, {"folder": "/deleted/pack"}, True),
     ],
 )
-def test_pack_replaces_a_broker_with_older_code_at_a_quiet_moment(world, monkeypatch, changes, code, replaced):
+def test_pack_replaces_a_broker_with_older_code_at_a_quiet_moment(status, monkeypatch, changes, code, replaced):
     from vram_broker_pack.server_ext.broker.launcher import is_outdated
 
-    world.broker.start()
-    monkeypatch.setenv("VRAM_BROKER_CONFIG", str(world.broker.config))
-    status = world.broker.get("/v1/status")
+    monkeypatch.setenv("VRAM_BROKER_CONFIG", status["config"])
     assert is_outdated(status | {"autostarted": True, "code": status["code"] | code} | changes) is replaced
 
 

@@ -123,5 +123,9 @@ def test_every_part_of_a_format_1_journal_is_carried_over(world):
     world.cards.hold(BIG, "trainer", 20000)
     broker = world.serve()
     until(lambda: EMBED in world.ollama.resident, "what fits is restored")
-    [debt] = until(lambda: len(owed := broker.get("/v1/status")["owed"]) == 1 and owed, "one debt is left")
-    assert debt["waiting_for"].startswith("trainer to free its memory") and world.cards.overflows == 0
+
+    def waits():
+        return [debt["waiting_for"] for debt in broker.get("/v1/status")["owed"]]
+
+    until(lambda: waits() == ["trainer to free its memory on Simulated 24576"], "the other waits for the holder")
+    assert world.cards.overflows == 0

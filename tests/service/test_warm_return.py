@@ -3,6 +3,7 @@
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from rig.card.cards import BIG
 from rig.running import until
 from support.calls import acquire, call, queued, release, said, settled
 from support.ollama import CHAT, VISION
@@ -131,7 +132,8 @@ def test_conversation_is_forgotten_when_someone_else_unloads_the_model(world, th
     talk(world)
     url = world.proxy if through == "the proxy" else world.ollama.url
     call("POST", f"{url}/api/generate", {"model": CHAT, "keep_alive": 0})
-    until(lambda: not world.ollama.resident and not broker.get("/v1/status")["servers"][0]["models"], "it has gone")
+    until(lambda: not world.ollama.resident and not world.cards.used(BIG), "it has gone")
+    until(lambda: not broker.get("/v1/status")["servers"][0]["models"], "the broker has seen that")
     world.ollama.load(CHAT)
     assert_nothing_is_read(world)
 
