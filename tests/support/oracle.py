@@ -255,6 +255,7 @@ class Oracle:
         wish.is_users &= not effect.fallback
         recent = self.evidence.since(self.world.now - self.evidence.lag_s)
         wish.seemed_loaded = any(it.key == key and it.mib < 0 and not it.is_announced for it in recent)
+        wish.seemed_loaded |= key in self._models()  # a direct chat may push it out a moment later
         server = self._server(key)
         is_up = not (wish.is_inert or server.is_dead or server.errs)
         if is_up and key not in self._models() and not any(other.key == key for other in self._running):

@@ -621,3 +621,15 @@ def test_lease_that_names_no_device_gets_a_card_that_has_come_since_the_last_rea
     scene = Scene(readable=False)
     scene.readable = True
     assert scene.acquire(device=None).device == BIG
+
+
+def test_model_that_a_new_broker_could_not_list_at_first_does_not_make_its_holder_look_mostly_gone():
+    scene = Scene("chat")
+    scene.acquire(need_mib=8000, ttl_s=5)
+    scene.take(8000)
+    scene.frozen = True
+    scene.restart()
+    scene.wait(1)
+    scene.frozen = False
+    scene.wait(10)
+    assert scene.leftovers() == [("comfyui", 8000, "expired")] and scene.ask(model="huge") is None

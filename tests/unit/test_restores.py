@@ -508,3 +508,18 @@ def test_owed_model_that_is_loaded_for_good_and_spills_is_reloaded_as_it_is_now(
     scene.release()
     scene.wait(5)
     assert (scene.resident["chat"].shape, scene.resident["chat"].where) == ("pinned", {BIG: 14000})
+
+
+def test_spilled_models_one_reload_is_not_spent_while_the_driver_fails_for_a_moment():
+    scene = Scene("chat")
+    scene.spills = True
+    scene.acquire()
+    scene.release(more_coming=True)
+    scene.take(12000)  # a game
+    scene.wait(15)
+    scene.readable = False
+    scene.wait(5)
+    assert scene.restores == ["chat"] and scene.resident["chat"].where == {BIG: 12576}
+    scene.readable = True
+    scene.take(-12000)
+    assert scene.resident["chat"].where == {BIG: 14000}

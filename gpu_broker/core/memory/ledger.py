@@ -131,8 +131,8 @@ class Ledger:
                 account.unlisted_servers -= {server}
                 models = self._bounds(inventory.reading(account.device))
                 account.baseline.found_late({model: it for model, it in models.items() if model[0] in unannounced})
-            elif unannounced and account.status is Status.HOLDING and not change.is_first:
-                # While they loaded, unlisted, their memory was taken for the holder's.
+            elif unannounced and account.status is Status.HOLDING:
+                # While they were unlisted, their memory was taken for the holder's.
                 sizes = inventory.models_on(account.device)
                 account.peak_mib -= min(account.peak_mib, sum(sizes.get(key) or 0 for key in unannounced))
 

@@ -118,8 +118,9 @@ class Spills:
         spill = self._spills[key]
         free_mib = self._free_mib(key)
         need_mib = self.need_mib(key)
-        if not free_mib:  # no figure can tell, so it is tried once
-            return spill.state is not State.RELOADED
+        if not free_mib:  # where no figure is to come, it is tried once
+            is_unreadable = all(map(self._inventory.is_lost, self._inventory.cards_of(key.server)))
+            return is_unreadable and spill.state is not State.RELOADED
         growth_mib = spill.lows.growth_mib(free_mib)
         if not self._ledger.lacking_mib(key, need_mib) or self._ledger.might_fit(key, need_mib):
             return spill.state is not State.RELOADED or growth_mib >= min(missing_mib, CONTEXT_MIB)
