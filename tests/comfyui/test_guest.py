@@ -104,6 +104,7 @@ def test_fault_in_showing_a_wait_does_not_cost_the_render_its_room(victim, world
     assert [job["state"] for job in broker.get("/v1/jobs")["jobs"]] == ["completed"] * 2
 
 
+@pytest.mark.slow
 def test_each_patchs_target_may_be_missing(victim, world):
     broker = world.serve(comfyui="linger_s = 0")
     expected, is_needed = picture_without_the_pack(victim, world), sabotage(victim)["is_needed"]

@@ -22,6 +22,7 @@ from support.ollama import CHAT
 from support.started import end_started, pid_of, status_of
 from support.world import World
 
+PIP = (sys.executable, "-m", "pip")
 ENSURE = """
 import importlib, importlib.util, sys
 spec = importlib.util.spec_from_file_location("pack", sys.argv[1] + "/__init__.py")
@@ -189,15 +190,28 @@ def test_pack_changed_under_the_same_version_replaces_the_broker(pack, world, in
     assert world.chat().result().ok
 
 
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
-def test_pip_install_gives_a_working_command(clone, world, source):
-    pip = (sys.executable, "-m", "pip")
-    target = f"git+file://{clone}"
-    if source == "wheel":
-        run(*pip, "wheel", "--no-deps", "--wheel-dir", world.folder, clone)
-        (target,) = world.folder.glob("*.whl")
+@pytest.fixture(scope="module")
+def wheel(clone, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    run(*PIP, "wheel", "--no-deps", "--wheel-dir", folder, clone)
+    return next(folder.glob("*.whl"))
+
+
+def test_wheel_has_the_whole_broker_and_its_command(clone, wheel):
+    sources = {path.relative_to(clone).as_posix() for path in (clone / "gpu_broker").rglob("*.py")}
+    with zipfile.ZipFile(wheel) as archive:
+        assert {name for name in archive.namelist() if name.endswith(".py")} == sources
+        assert b"vram-broker = gpu_broker.cli:main" in archive.read(
+            f"vram_broker-{__version__}.dist-info/entry_points.txt"
+        )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_pip_install_gives_a_working_command(clone, wheel, world, source):
+    target = wheel if source == "wheel" else f"git+file://{clone}"
     run(sys.executable, "-m", "venv", "--without-pip", world.folder / "venv")
-    run(*pip, "--python", world.folder / "venv", "install", "--no-compile", target, env=clean_env())
+    run(*PIP, "--python", world.folder / "venv", "install", "--no-compile", target, env=clean_env())
     world.broker.command = (world.folder / "venv" / "bin" / "vram-broker", "serve")
     world.broker.start()
     evicted = run(world.broker.command[0], "evict", "--json", env=world.broker.env, cwd="/").stdout

@@ -67,6 +67,7 @@ def test_write_prompt_with_ollama_uses_the_loaded_model_as_it_is_loaded(comfy, w
     assert before and ollama.log.read_text().count("starting runner") == before
 
 
+@pytest.mark.slow
 def test_caption_folder_with_ollama(comfy, world):
     serve(world, world.enter_context(Ollama(world.folder / "ollama")), "ollama")
     folder = dataset(comfy, "set", 0)
@@ -90,6 +91,7 @@ def test_llama_cpp_router_takes_a_schema_and_tells_its_slots(world):
     assert Catalog(client.models(), "auto", "config").for_text("auto").model["slots"] == 2
 
 
+@pytest.mark.slow
 def test_single_model_llama_server_captions_and_a_missing_projector_is_named(comfy, world):
     vision = parts.gguf("vision")
     model = ("--model", vision / "model.gguf", "--ctx-size", "2048")

@@ -72,7 +72,7 @@ def test_ten_prompts_that_ask_and_render_never_restore_the_chat_model_in_between
     assert beside == [0] * 10 and world.ollama.loads == [CHAT, *[VISION] * 10, CHAT]
 
 
-@pytest.mark.parametrize("url", [pytest.param("proxy", marks=SLOW), "direct"], indirect=True)
+@SLOW
 def test_within_the_linger_behind_our_nodes_and_twice_in_one_prompt(crowded, world, beside, url):
     world.serve(top=NO_TURN_ENDS, comfyui=LINGER)
     run_from_page(crowded, stock())

@@ -84,7 +84,8 @@ def test_refusal_is_proof_of_a_stop(host):
         ask(f"http://{host}:{free_port()}", lambda it: it.look())
 
 
-@pytest.mark.parametrize("kind", ["command", pytest.param("koboldcpp", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["command", "koboldcpp"])
 def test_server_that_is_silent_is_not_away_and_so_is_not_started_twice(kind):
     with StandIn(lambda _: asyncio.sleep(1e6)) as silent:
         assert not ask(silent.url, lambda it: it.is_away(), kind=kind, stop=["x"], start=["x"])

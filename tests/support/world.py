@@ -1,5 +1,6 @@
 """Simulated cards, a stand-in Ollama and a real broker process."""
 
+import os
 from contextlib import ExitStack
 
 from rig.card.cards import BIG, SIZES_MIB, Cards
@@ -17,6 +18,7 @@ class World(ExitStack):
         self.ollama = self.enter_context(Ollama(self.cards, BIG))
         self.broker = broker or Broker(folder / "broker", "[servers]")
         self.broker.env |= self.cards.driver_env()
+        self.broker.env["SSL_CERT_FILE"] = os.devnull  # reading the system's certificates is a tenth of its start
         self.proxy = f"{self.broker.url}/proxy/ollama"
         self.callback(self._check_log)
         self.callback(self.broker.stop)

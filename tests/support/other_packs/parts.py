@@ -1,5 +1,6 @@
 """What these nodes share."""
 
+import functools
 import sys
 import time
 
@@ -25,6 +26,7 @@ def work_until(gate):
         sum(range(10_000))
 
 
+@functools.cache
 def the_packs(module):
     """Return one of VRAM Broker's modules. Only the tests' own routes look there."""
     return next(one for name, one in list(sys.modules.items()) if name.endswith(f".server_ext.{module}"))
