@@ -333,6 +333,7 @@ class Oracle:
         models = self._models(card).values()
         room = self.world.cards[card] - sum(it.memory.mib for it in models if it.key != key)
         later = [it for it in models if it.key not in {key, *self._ever_due} and (key, it.key) not in self._together]
+        later = [it for it in later if it.cause != "restore"]
         is_whole = key in self._due and self._due[key].whole
         if is_restore and is_whole and room < evidence.size(key) and later:
             self._broken(

@@ -633,3 +633,17 @@ def test_model_that_a_new_broker_could_not_list_at_first_does_not_make_its_holde
     scene.frozen = False
     scene.wait(10)
     assert scene.leftovers() == [("comfyui", 8000, "expired")] and scene.ask(model="huge") is None
+
+
+def test_model_that_leaves_while_its_server_gives_no_list_does_not_turn_the_desktop_into_the_holders():
+    scene = Scene("chat")
+    scene.take(4000)
+    scene.acquire(need_mib=3000)
+    scene.frozen = True
+    scene.drop("chat")
+    scene.wait(2)
+    scene.frozen = False
+    scene.wait(4)
+    scene.release()
+    scene.wait(10)
+    assert scene.leftovers() == []

@@ -184,6 +184,8 @@ class Ledger:
             return
         models = self._bounds(reading)
         if used < MOSTLY * sum(it.least_mib for it in models.values()):
+            if any(self._inventory.servers[key.server].problem for key, _ in models):
+                return  # a model has gone that its server's last list still had
             self._hiding.add(card)
             models = self._bounds(reading)
         for account in accounts:
