@@ -51,6 +51,7 @@ class _Account(_Form):
     status: Literal["holding", "staying", "expired"]
     others_mib: int | None
     found: frozenset[ModelKey] = frozenset()
+    doubt_mib: int = 0
     process: str | None = None
     need_mib: int | None = None
     budget_mib: int | None = None

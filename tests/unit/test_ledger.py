@@ -647,3 +647,22 @@ def test_model_that_leaves_while_its_server_gives_no_list_does_not_turn_the_desk
     scene.release()
     scene.wait(10)
     assert scene.leftovers() == []
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_desktop_is_not_blamed_on_a_holder_after_it_passed_for_a_model_that_the_figure_leaves_out(restarts):
+    scene = Scene()
+    scene.hides_models = True
+    scene.take(1100)
+    scene.acquire(need_mib=3000)
+    scene.take(3000)
+    scene.load("vision")
+    scene.wait(4)
+    scene.drop("vision")
+    scene.wait(6)
+    if restarts:
+        scene.restart()
+    scene.take(-3000)
+    scene.release()
+    scene.wait(10)
+    assert scene.leftovers() == []

@@ -9,6 +9,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -399,6 +400,7 @@ class Ledger:
                 "peak_mib": 0 if it.status is Status.HOLDING else _coarse(it.peak_mib),
                 "others_mib": it.baseline.others_mib and _coarse(it.baseline.others_mib),
                 "found": it.baseline.found,
+                "doubt_mib": _coarse(it.baseline.doubt_mib, math.ceil),
             }
             for it in self._accounts
         ]
@@ -408,7 +410,7 @@ class Ledger:
             account = Account(
                 name=entry["client"],
                 status=Status.RETURNING if entry["status"] == Status.STAYING.value else Status(entry["status"]),
-                baseline=Baseline(entry["others_mib"], entry["found"]),
+                baseline=Baseline(entry["others_mib"], entry["found"], entry["doubt_mib"]),
                 returns_by=self._moment.now + SETTLE_S,
                 is_counted=False,
                 **{name: entry[name] for name in SAVED},
@@ -416,5 +418,5 @@ class Ledger:
             self._accounts.append(account)
 
 
-def _coarse(mib: int) -> int:
-    return round(mib / SAVED_STEP_MIB) * SAVED_STEP_MIB
+def _coarse(mib: int, rounding: Callable[[float], int] = round) -> int:
+    return rounding(mib / SAVED_STEP_MIB) * SAVED_STEP_MIB

@@ -40,10 +40,10 @@ Listed = tuple[ModelKey, int | None]  # with what its server lists for it, which
 class Baseline:
     """What others held at the grant, and what is put down to each model."""
 
-    def __init__(self, others_mib: int | None = None, found: Iterable[ModelKey] = ()) -> None:
+    def __init__(self, others_mib: int | None = None, found: Iterable[ModelKey] = (), doubt_mib: int = 0) -> None:
         self.others_mib = others_mib  # None until the card has been read
         self.found = frozenset(found)  # there at the grant: what they hold over their least passes for others'
-        self._highest_mib = others_mib or 0
+        self._highest_mib = (others_mib or 0) + doubt_mib
         self._parts: dict[Listed, Bounds] = {}  # what is put down to each, and the most that it may hold
 
     def found_late(self, models: Mapping[Listed, Bounds]) -> None:
