@@ -115,11 +115,20 @@ def empty(*size: Any, **options: Any) -> Tensor:
     return hollow(like.shape, like.dtype) if like.nbytes >= HOLLOW_BYTES else torch.empty(*size, **options)
 
 
+def copy_of(tensor: Tensor, dtype: Any) -> Tensor:
+    """Copying weights would take a third of a test render's time, so it is put off until one side is written to."""
+    if tensor.nbytes >= HOLLOW_BYTES:
+        return hollow(tensor.shape, dtype)
+    storage = tensor.untyped_storage()
+    if dtype == tensor.dtype and storage.resizable() and storage.nbytes() == tensor.nbytes >= MIB:
+        return tensor._lazy_clone()
+    return tensor.to(dtype=dtype, copy=True)
+
+
 def move(tensor: Tensor, index: int | None, dtype: Any = None, copy: bool = False) -> Tensor:
     if home(tensor) == index and dtype in (None, tensor.dtype) and not copy:
         return tensor
-    is_large = tensor.nbytes >= HOLLOW_BYTES
-    moved = hollow(tensor.shape, dtype or tensor.dtype) if is_large else tensor.to(dtype=dtype, copy=True)
+    moved = copy_of(tensor, dtype or tensor.dtype)
     if index is not None:
         charge(moved, index)
     return moved

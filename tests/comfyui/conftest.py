@@ -10,7 +10,7 @@ import pytest
 from rig.card.books import Books
 from rig.card.cards import BIG, SIZES_MIB, SMALL, Cards
 from rig.running import Broker, ComfyUI, until
-from support.crowd import with_other_packs
+from support.crowd import with_other_packs, with_short_clip
 from support.stage import NO_AUTOSTART, Stage
 
 NEWEST, OLDEST = "0.30.0", "0.16.3"
@@ -35,7 +35,8 @@ def started(tmp_path_factory, shared_broker, books):
 
         @functools.cache
         def start(version, cards):
-            comfy = with_other_packs(ComfyUI(tmp_path_factory.mktemp("comfyui"), shared_broker.config, version=version))
+            comfy = ComfyUI(tmp_path_factory.mktemp("comfyui"), shared_broker.config, version=version)
+            with_other_packs(with_short_clip(comfy))
             comfy.env["TEST_SERVER_KEY"] = "the-key"
             # So that a test of the start at login can bring its own systemctl, and reaches no other.
             comfy.env["XDG_CONFIG_HOME"] = str(comfy.folder / "config-home")

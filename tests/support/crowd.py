@@ -11,6 +11,11 @@ from .graphs import SAMPLER, changed, node, outputs, seeds, stock
 OTHER, SHOWN = "30", "31"
 
 
+def with_short_clip(comfy):
+    (comfy.folder / "custom_nodes" / "short_clip.py").symlink_to(Path(__file__).with_name("short_clip.py"))
+    return comfy
+
+
 def with_other_packs(comfy):
     (comfy.folder / "custom_nodes" / "other-packs").symlink_to(Path(__file__).with_name("other_packs"))
     (libraries := comfy.folder / "libraries").mkdir()
