@@ -90,7 +90,7 @@ export class Steady {
 
   #shiftBy(pixels) {
     this.#shift += pixels;
-    this.#root.style.marginTop = `${this.#shift}px`;
+    this.#root.style.setProperty("--vb-shift", `${this.#shift}px`);
   }
 
   // The second half of a double click presses no button, and nothing that has taken another control's place.

@@ -274,6 +274,32 @@ def test_control_under_the_pointer_stays_put_and_a_newcomer_can_copy_the_address
     expect(panel).to_have_css("margin-top", "0px")
 
 
+@pytest.mark.parametrize(("spare_px", "above_px", "below_px"), [(7, 30, 0), (-50, 0, -20), (-50, 30, 0), (80, -20, 0)])
+def test_control_stays_put_wherever_scrolling_runs_out(page, spare_px, above_px, below_px):
+    build = """async (spare) => {
+      const script = (await app.api.getExtensions()).find((url) => url.endsWith("/steady.js"));
+      const [{ Steady }, { h }] = await Promise.all([import(script), import(script.replace("steady", "dom"))]);
+      const root = h("div", { class: "vb-panel" });
+      const scroller = h("div", { id: "scroller", style: "position:fixed;top:0;z-index:9999;overflow:auto" }, root);
+      const block = (height) => h("div", { style: `height:${height}px` });
+      const steady = new Steady(root);
+      window.redraw = (above, below) => steady.draw([block(200 + above), h("button", {}, "Held"), block(100 + below)]);
+      document.body.append(scroller);
+      redraw(0, 0);
+      scroller.style.height = `${root.offsetHeight + spare}px`;
+      scroller.scrollTop = 1000;
+    }"""
+    page.evaluate(build, spare_px)
+    try:
+        control = button(page, "Held")
+        control.hover()
+        top = control.bounding_box()["y"]
+        page.evaluate("(growth) => redraw(...growth)", [above_px, below_px])
+        assert control.bounding_box()["y"] == pytest.approx(top, abs=1)
+    finally:
+        page.evaluate("document.getElementById('scroller').remove()")
+
+
 class Puller(stand_in.Ollama):
     """Each download stops halfway until the test lets it finish."""
 
