@@ -17,6 +17,7 @@ from rig.card.cards import BIG
 from rig.running import Broker, ComfyUI, clean_env, end_tree, failure, server_table, until
 from rig.standin import StandIn
 from support.calls import background, call, settled
+from support.crowd import with_short_clip
 from support.graphs import SAMPLER, changed, marked, node, outputs, seeds, workflow
 from support.ollama import CHAT
 from support.started import end_started, pid_of, status_of
@@ -79,7 +80,7 @@ def world(tmp_path):
 
 
 def on_the_card(world, name, **how):
-    return Books(world.cards, [BIG]).seat(ComfyUI(world.folder / name, world.broker.config, **how))
+    return Books(world.cards, [BIG]).seat(with_short_clip(ComfyUI(world.folder / name, world.broker.config, **how)))
 
 
 def test_archive_has_what_users_need_and_no_tests(pack):
