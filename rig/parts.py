@@ -80,18 +80,23 @@ def debian(what: str, *arguments: str) -> None:
             run(*apt, "install", "-y", *arguments)
 
 
-def _conda_create(prefix: Path, *specs: str) -> None:
+def conda_create(prefix: Path, *specs: str, platform: str | None = None) -> None:
+    """Install conda-forge's packages, for this machine unless another platform is named."""
     tool = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
-    if tool:
-        run(tool, "create", "-y", "-q", "-p", prefix, "--override-channels", "-c", "conda-forge", *specs)
-    else:
-        pip_install(sys.executable, "py-rattler")
-        run(sys.executable, Path(__file__).with_name("conda_install.py"), prefix, *specs)
+    if platform and not tool:
+        raise RigError(f"The packages for {platform} come from conda-forge. Install micromamba, mamba or conda.")
+    with FileLock(CACHE / "conda.lock"):  # all prefixes share one folder of downloads
+        if tool:
+            env = ("env", f"CONDA_SUBDIR={platform}") if platform else ()
+            run(*env, tool, "create", "-y", "-q", "-p", prefix, "--override-channels", "-c", "conda-forge", *specs)
+        else:
+            pip_install(sys.executable, "py-rattler")
+            run(sys.executable, Path(__file__).with_name("conda_install.py"), prefix, *specs)
 
 
 def conda(name: str, spec: str) -> Path:
     """Install a conda-forge package into a prefix of its own: beside llama.cpp, Ollama's runner crashes."""
-    return part(name, f"{name} from conda-forge", lambda prefix: _conda_create(prefix, spec)) / "bin"
+    return part(name, f"{name} from conda-forge", lambda prefix: conda_create(prefix, spec)) / "bin"
 
 
 def ollama(version: str = "0.24.0") -> Path:
@@ -178,7 +183,7 @@ def comfyui_python() -> Path:
     """
 
     def build(prefix: Path) -> None:
-        _conda_create(prefix, "python 3.11.*", "pip", *CPU_TORCH)
+        conda_create(prefix, "python 3.11.*", "pip", *CPU_TORCH)
         _install_comfyuis_packages(prefix / "bin" / "python")
 
     return _with_our_requirements(part("comfyui-cpu", "PyTorch and ComfyUI's packages", build) / "bin" / "python")

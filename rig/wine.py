@@ -71,18 +71,14 @@ def clone(source: Path, target: Path) -> Path:
 
 def _bare_python() -> Path:
     def build(folder: Path) -> None:
-        tool = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
-        if not tool:
-            raise parts.RigError("The Windows Python comes from conda-forge. Install micromamba, mamba or conda.")
-        channel = ("--override-channels", "-c", "conda-forge")
-        parts.run("env", "CONDA_SUBDIR=win-64", tool, "create", "-y", "-q", "-p", folder, *channel, f"python={PYTHON}")
+        parts.conda_create(folder, f"python={PYTHON}", platform="win-64")
         for package in folder.glob("lib/python*/site-packages/*"):  # Wine cannot tell lib from Lib
             package.rename(folder / "Lib" / "site-packages" / package.name)
         shutil.rmtree(folder / "lib", ignore_errors=True)
         for symbols in folder.rglob("*.pdb"):
             symbols.unlink()
         if not (folder / "python.exe").exists():
-            raise parts.RigError(f"{tool} did not install a Python for Windows.")
+            raise parts.RigError("conda did not install a Python for Windows.")
 
     return parts.part(f"windows-python-{PYTHON}", "Python for Windows", build)
 
