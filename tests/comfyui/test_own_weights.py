@@ -71,13 +71,13 @@ def test_nodes_that_hold_nothing_evict_nothing(crowded, world, broker):
     cases = {
         "resize and blur": blurred | other("Look", url=world.ollama.url, how="blur", after=["3", 0]),
         "clean VRAM": other("Look", url=world.ollama.url, how="unload"),
-        "empty context": context | other("Fill", mib=0, wanvideomodel=["1", 3]),
+        "empty context": context | other("Rest", wanvideomodel=["1", 3]),
         "unpacked context": context | other("Unpack", context=["1", 0]),
         "unpacked pipe": context | other("UnpackDetector") | {OTHER: node("OtherUnpackDetector", context=["1", 0])},
         "small net, moved for each frame": other("PerFrame"),
         "small net, built for each frame": other("PerFrame", how="build"),
         "remote model": other("PickGemini", "1") | other("Work", mib=0, after=["1", 0]),
-        "branch that is switched off": other("SwitchedOff", "1") | other("Fill", mib=0, wanvideomodel=["1", 0]),
+        "branch that is switched off": other("SwitchedOff", "1") | other("Rest", wanvideomodel=["1", 0]),
         "odd types": other("OddTypes", "1") | other("Work", mib=0, after=["1", 2]),
     }
     for case, graph in cases.items():

@@ -156,6 +156,15 @@ class Fill(Node):
         return ("done",)
 
 
+class Rest(Node):
+    """Has a video pack's socket, and never takes memory: a class that once has is protected from then on."""
+
+    TAKES = ("WANVIDEOMODEL",)
+
+    def run(self, **_):
+        return ("done",)
+
+
 class LoadAndFill(Node):
     """Loads a model through ComfyUI, and works in `mib` more. `how` stands for a combo that sets that amount."""
 
