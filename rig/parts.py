@@ -206,7 +206,8 @@ def gguf(kind: str) -> Path:
     name = (MODELS | BENCHMARK_MODELS)[kind]
     # The model looks at the whole picture, and again at each tile of 512 pixels within this edge. The default edge
     # makes a picture take minutes on a CPU.
-    weights, projector, tiled_edge = ("q8_0", "q8_0", 512) if kind in BENCHMARK_MODELS else ("f16", "f32", 0)
+    projector, tiled_edge = ("q8_0", 512) if kind in BENCHMARK_MODELS else ("f32", 0)
+    weights = "f16" if kind in ("vision", "embed") else "q8_0"
 
     def build(folder: Path) -> None:
         python = comfyui_python()

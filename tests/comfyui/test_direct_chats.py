@@ -3,7 +3,7 @@
 import pytest
 
 from rig.running import until
-from support.calls import background, call, chat_body, notices, said
+from support.calls import background, call, chat_body, notices, said, settled
 from support.crowd import Gate, other, shown, slow_render
 from support.graphs import outputs, screen, stock
 from support.ollama import CHAT
@@ -34,11 +34,11 @@ def test_five_prompts_posted_one_by_one_load_the_llm_once(comfy, world):
     broker = world.serve()
     for _ in range(5):
         outputs(comfy.run(other("LoadAndFill")))
-    until(lambda: not broker.get("/v1/status")["owed"], "the LLM is back")
+    settled(broker)
     assert world.ollama.loads == [CHAT] * 2 and world.ollama.resident[CHAT]["pinned"]
 
 
-@pytest.mark.parametrize("turn_s", [0, 9000])
+@pytest.mark.parametrize("turn_s", [0, pytest.param(9000, marks=pytest.mark.slow)])
 def test_chats_during_a_render_never_cost_a_later_node_its_room(crowded, world, turn_s):
     world.serve(top=f"turn_s = {turn_s}", comfyui="linger_s = 0")
     world.may_share = True

@@ -176,7 +176,7 @@ def test_pack_replaces_a_broker_with_older_code_at_a_quiet_moment(status, monkey
     assert is_outdated(status | {"autostarted": True, "code": status["code"] | code} | changes) is replaced
 
 
-@pytest.mark.parametrize("in_place", [True, False])
+@pytest.mark.parametrize("in_place", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_pack_changed_under_the_same_version_replaces_the_broker(pack, world, in_place):
     old = shutil.copytree(pack, world.folder / "old")
     run(sys.executable, "-c", ENSURE, old, env=world.broker.env)

@@ -120,6 +120,7 @@ def test_two_card_kubernetes_arrangement_on_loopback_evicts_nothing(comfy, world
     assert "--ctx-size 16384" in arguments and "--cache-type-v q8_0" in arguments
 
 
+@pytest.mark.slow
 def test_demo_shows_the_simulated_card_pass_from_the_llm_to_comfyui_and_back():
     env = clean_env() | {"VRAM_BROKER_RIG": str(parts.CACHE), "IMAGE": "", "CHECKPOINT": ""}
     demo = subprocess.run([sys.executable, "-m", "rig.demo"], cwd=parts.ROOT, env=env, capture_output=True, text=True)

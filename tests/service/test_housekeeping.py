@@ -177,7 +177,7 @@ def test_successor_from_other_files_takes_over_after_the_stream(world, copy):
     assert said(answer.result())
 
 
-@pytest.mark.parametrize("route", ["/v1/restart", "/v1/stop"])
+@pytest.mark.parametrize("route", [pytest.param("/v1/restart", marks=pytest.mark.slow), "/v1/stop"])
 def test_half_a_post_keeps_no_broker_from_leaving(world, route):
     with_constants(world, "proxy.under_way", STALLED_S=0.2)
     broker = world.serve()

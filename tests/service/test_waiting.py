@@ -114,7 +114,7 @@ def test_shrunk_lease_lets_in_what_fits_and_nothing_else(world):
     assert said(large.result())
 
 
-@pytest.mark.parametrize("path", ["/api/chat", "/v1/chat/completions"])
+@pytest.mark.parametrize("path", ["/api/chat", pytest.param("/v1/chat/completions", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("was_loaded", [True, False])
 def test_chat_is_answered_on_the_cpu_and_the_model_goes_back_to_the_gpu(world, path, was_loaded):
     world.ollama.sizes[VISION] = 300  # it must fit the machine's own free memory
