@@ -121,11 +121,14 @@ class Program:
         except requests.RequestException:
             return False
 
-    def start(self) -> None:
+    def spawn(self) -> subprocess.Popen[bytes]:
         with self.log.open("ab") as log:
-            process = self.process = subprocess.Popen(
+            return subprocess.Popen(
                 self.command, env=self.env, cwd=self.folder, stdin=subprocess.DEVNULL, stdout=log, stderr=log
             )
+
+    def start(self) -> None:
+        process = self.process = self.spawn()
         until(lambda: process.poll() is not None or self.answers(), f"{self.command[0]} answers", 180)
         if process.poll() is not None:
             raise parts.RigError(f"{self.command[0]} ended at its start:\n{self.logged()[-3000:]}")

@@ -24,7 +24,9 @@ def _built_driver() -> bytes:
     compiler = "gcc" if sys.platform == "win32" else "cc"
     with tempfile.TemporaryDirectory() as scratch:
         library = Path(scratch, "nvml.dll")
-        subprocess.run([compiler, "-shared", "-fPIC", "-o", library, Path(__file__).with_name("nvml.c")], check=True)
+        named = ["-Wl,-soname,libnvidia-ml.so.1"] if sys.platform == "linux" else []
+        source = Path(__file__).with_name("nvml.c")
+        subprocess.run([compiler, "-shared", "-fPIC", *named, "-o", library, source], check=True)
         return library.read_bytes()
 
 

@@ -9,8 +9,9 @@ import pytest
 
 from rig.card.books import Books
 from rig.card.cards import BIG, SIZES_MIB, SMALL, Cards
-from rig.running import Broker, ComfyUI, until
+from rig.running import ComfyUI, until
 from support.crowd import with_other_packs, with_short_clip
+from support.forked import ForkedBroker
 from support.stage import NO_AUTOSTART, Stage
 
 NEWEST, OLDEST = "0.30.0", "0.16.3"
@@ -18,7 +19,7 @@ NEWEST, OLDEST = "0.30.0", "0.16.3"
 
 @pytest.fixture(scope="session")
 def shared_broker(tmp_path_factory):
-    return Broker(tmp_path_factory.mktemp("broker"), f"{NO_AUTOSTART}[servers]")
+    return ForkedBroker(tmp_path_factory.mktemp("broker"), f"{NO_AUTOSTART}[servers]")
 
 
 @pytest.fixture(scope="session")

@@ -1,12 +1,12 @@
 """Simulated cards, a stand-in Ollama and a real broker process."""
 
-import os
 from contextlib import ExitStack
 
 from rig.card.cards import BIG, SIZES_MIB, Cards
-from rig.running import Broker, server_table
+from rig.running import server_table
 
 from .calls import background, call, chat_body
+from .forked import ForkedBroker
 from .ollama import CHAT, Ollama
 
 
@@ -16,9 +16,8 @@ class World(ExitStack):
         self.folder = folder
         self.cards = cards or Cards(folder / "ledger", dict(SIZES_MIB))
         self.ollama = self.enter_context(Ollama(self.cards, BIG))
-        self.broker = broker or Broker(folder / "broker", "[servers]")
+        self.broker = broker or ForkedBroker(folder / "broker", "[servers]")
         self.broker.env |= self.cards.driver_env()
-        self.broker.env["SSL_CERT_FILE"] = os.devnull  # reading the system's certificates is a tenth of its start
         self.proxy = f"{self.broker.url}/proxy/ollama"
         self.callback(self._check_log)
         self.callback(self.broker.stop)
