@@ -382,7 +382,8 @@ def test_start_at_login_its_undo_and_stop_are_buttons(page, comfy, world, packs_
     assert not world.broker.answers()
 
 
-def test_frozen_broker_holds_nothing_up_and_is_ended_by_a_button(page, comfy, world, packs_broker):
+def test_frozen_broker_holds_nothing_up_and_is_ended_by_a_button(page, comfy, world, packs_broker, monkeypatch):
+    monkeypatch.setattr(world.broker, "may_fork", False)
     world.ollama.load(CHAT, keep_alive=-1)
     panel = shown(page, world, config=packs_broker)
     acquire(world.broker)

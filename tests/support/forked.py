@@ -63,11 +63,13 @@ def _settings(env):
 
 
 class ForkedBroker(Broker):
+    may_fork = sys.platform == "linux"  # turn it off where the process must be known by its command line
+
     def __init__(self, folder, config):
         super().__init__(folder, config)
         self._usual = self.command, _settings(self.env)
 
     def spawn(self):
-        if sys.platform != "linux" or (self.command, _settings(self.env)) != self._usual:
+        if not self.may_fork or (self.command, _settings(self.env)) != self._usual:
             return super().spawn()
         return _Forked(self.env, self.folder, self.log)
