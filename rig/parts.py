@@ -33,7 +33,7 @@ MODELS = {
     "chat": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "embed": "sentence-transformers/all-MiniLM-L6-v2",
 }
-# For the caption benchmark alone, in 8 bits, which is as most people run a model and quicker on a CPU.
+# For the caption benchmark alone. 8 bits are as most people run a model, and quicker on a CPU.
 BENCHMARK_MODELS = {
     "vision-256m": MODELS["vision"],
     "vision-500m": "HuggingFaceTB/SmolVLM-500M-Instruct",
