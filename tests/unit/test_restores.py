@@ -523,3 +523,16 @@ def test_spilled_models_one_reload_is_not_spent_while_the_driver_fails_for_a_mom
     scene.readable = True
     scene.take(-12000)
     assert scene.resident["chat"].where == {BIG: 14000}
+
+
+@pytest.mark.parametrize("is_the_users", [False, True])
+def test_only_a_captions_model_makes_way_for_a_restore_that_failed_though_it_seemed_to_fit(is_the_users):
+    scene = Scene("chat")
+    scene.acquire()
+    scene.auto = False
+    scene.release(more_coming=True)
+    scene.ask(model="vision", restore=is_the_users)
+    scene.end()
+    scene.wait(11)
+    scene.send(ev.RestoreEnded(scene.pending.pop().key, "out of memory"))
+    assert scene.evictions == ["chat"] + ["vision"] * (not is_the_users)

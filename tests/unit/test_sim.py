@@ -12,7 +12,7 @@ from support.sim import World, run_seeds
 
 HARD = (252, 264, 300, 494, 788, 907, 1386, 1601, 1959, 2335, 3625, 3918, 4233, 4278, 4479, 4769, 6059)
 HARD += (11544, 12668, 14745, 16831, 17229, 17899, 19183, 19978, 20131, 24358, 25400, 28214)
-HARD += (30733, 33815, 36230, 42335, 48965, 6192, 52023)
+HARD += (30733, 33815, 36230, 42335, 48965, 6192, 52023, 902247, 909355, 2008315)
 HOLDERS_ENDS = ("dies", "pauses", "keeps some", "frees late", "cancel")
 FAULTS = ("server_dies", "server_errs", "evict_failed", "restore_delayed", "StrangerCame", "half listed", "shared chip")
 

@@ -59,6 +59,12 @@ class Obstacles:
         load = Load(key.model, shape)
         return [device for device in devices if inventory.would_use(key.server, load, device)]
 
+    def neighbours(self, key: ModelKey, debt: Debt) -> list[ModelKey]:
+        """Return the other models on the cards where this one would go."""
+        inventory = self._inventory
+        cards = [it for it in self.devices(key, debt.shape) if not inventory.is_plain_host(it)]
+        return [it for it in inventory.residents() if it != key and any(inventory.is_on(it, card) for card in cards)]
+
     def need_mib(self, key: ModelKey, debt: Debt) -> int | None:
         if debt.can_spill:
             return debt.mib and debt.mib + self._inventory.unlisted_mib(key)

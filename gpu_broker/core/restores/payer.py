@@ -113,13 +113,16 @@ class Restores:
         key = event.key
         self._loading.remove(key)
         self._loaded_epoch = self._inventory.doubt([key.server])
-        if not self.debts.get(key):
+        debt = self.debts.get(key)
+        if not debt:
             return
         if event.final:
             self.debts.cancel(key)
             self._moment.notice("restore_failed", f"{key} could not be restored: {event.error}", warning=True)
         elif event.error or event.abandoned:
             self.debts.not_paid(key, event.error)
+            if event.error:  # whatever the figures say, it may have lacked room
+                self._make_way(self._obstacles.neighbours(key, debt), idle_s=0)
         else:
             self.debts.settle(key)
             if event.shortfall:
