@@ -149,8 +149,9 @@ def test_official_clients_are_held_and_then_streamed(ollama, broker_for):
     (ollama.folder / "Brief").write_text(
         f"FROM {parts.gguf('chat')}/model.gguf\nPARAMETER num_predict 4\nPARAMETER temperature 0"
     )
-    run("create", "brief", "-f", ollama.folder / "Brief")
-    assert "brief:latest" in run("list") and CHAT in [model.model for model in native.list().models]
+    brief = f"brief-{ollama.port}:latest"  # runs side by side share the store
+    run("create", brief, "-f", ollama.folder / "Brief")
+    assert brief in run("list") and CHAT in [model.model for model in native.list().models]
     held = [
         background(lambda: [part.message.content for part in native.chat(**story, options=SHORT)]),
         background(
@@ -160,7 +161,7 @@ def test_official_clients_are_held_and_then_streamed(ollama, broker_for):
             ]
         ),
         background(lambda: native.embed("embed", "a fox").embeddings[0]),
-        background(run, "run", "brief", "The capital of France is"),
+        background(run, "run", brief, "The capital of France is"),
     ]
     queued(broker, 4)
     assert ollama.resident() == {}
@@ -168,7 +169,7 @@ def test_official_clients_are_held_and_then_streamed(ollama, broker_for):
     ours, theirs, vector, printed = (future.result() for future in held)
     assert "".join(ours) == "".join(theirs) and min(len(ours), len(theirs)) >= 4
     assert len(vector) == 384 and printed.strip()
-    run("rm", "brief")
+    run("rm", brief)
 
 
 @pytest.mark.parametrize(
